@@ -1,0 +1,58 @@
+"""What a backend is: jobs, events, capabilities and errors. Standard library and numpy only."""
+
+from logprobe.contract.backend import Backend
+from logprobe.contract.capabilities import Capabilities
+from logprobe.contract.errors import (
+    ContextLengthError,
+    LoadError,
+    LogprobeError,
+    ModelError,
+    RequestError,
+    UnsupportedError,
+)
+from logprobe.contract.events import Event, Finished, FinishReason, Generated, Started
+from logprobe.contract.jobs import (
+    ChatPrompt,
+    Job,
+    Message,
+    Mode,
+    Prompt,
+    Readout,
+    Sampling,
+    TextPrompt,
+    TokenPrompt,
+)
+from logprobe.contract.rows import ZERO_PROBABILITY, Rows
+from logprobe.contract.token_model import Output, Task, TokenModel
+from logprobe.contract.tokenizer import Tokenizer
+
+__all__ = [
+    "ZERO_PROBABILITY",
+    "Backend",
+    "Capabilities",
+    "ChatPrompt",
+    "ContextLengthError",
+    "Event",
+    "FinishReason",
+    "Finished",
+    "Generated",
+    "Job",
+    "LoadError",
+    "LogprobeError",
+    "Message",
+    "Mode",
+    "ModelError",
+    "Output",
+    "Prompt",
+    "Readout",
+    "RequestError",
+    "Rows",
+    "Sampling",
+    "Started",
+    "Task",
+    "TextPrompt",
+    "TokenModel",
+    "TokenPrompt",
+    "Tokenizer",
+    "UnsupportedError",
+]

@@ -1,0 +1,97 @@
+"""What a backend can do, as data, and the gate that refuses the rest by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import get_args
+
+from logprobe.contract.errors import RequestError, UnsupportedError
+from logprobe.contract.jobs import ChatPrompt, Job, Mode, Readout, Sampling, TokenPrompt
+
+_NEUTRAL = Sampling()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """A backend serves a job in full if `check` lets it through."""
+
+    context_length: int | None = None
+    vocab_size: int | None = None
+    max_logprobs: int | None = None
+    """The largest k, where it is less than the vocabulary."""
+    chat: bool = True
+    completions: bool = True
+    token_ids: bool = True
+    """Ids are the model's own, in prompts and in events."""
+    prompt_logprobs: bool = True
+    logprob_token_ids: bool = True
+    logprobs_modes: frozenset[Mode] = frozenset(get_args(Mode))
+    sampling: frozenset[str] = frozenset(field.name for field in fields(Sampling))
+    """The fields of `Sampling` that are honoured."""
+    floor_is_unmeasured: bool = False
+    """-9999.0 stands for a value that was not measured, and not for probability zero."""
+
+    def check(self, job: Job) -> None:
+        """Raises a `RequestError` that names the first part of `job` that cannot be served."""
+        self._check_prompt(job)
+        for field in fields(Sampling):
+            asked = getattr(job.sampling, field.name) != getattr(_NEUTRAL, field.name)
+            if asked and field.name not in self.sampling:
+                raise _unsupported(field.name)
+        self.check_ids(job.sampling.logit_bias, "logit_bias")
+        self.check_ids(job.sampling.stop_token_ids, "stop_token_ids")
+        if job.logprobs is not None:
+            self._check_readout(job.logprobs, "logprobs")
+        if job.prompt_logprobs is not None:
+            if not self.prompt_logprobs:
+                raise UnsupportedError("This model cannot score a prompt.", param="prompt_logprobs")
+            self._check_readout(job.prompt_logprobs, "prompt_logprobs")
+
+    def check_ids(self, ids: Iterable[int], param: str) -> None:
+        """Raises a `RequestError` for `param` if one of `ids` is outside the vocabulary."""
+        size = self.vocab_size
+        for token in ids:
+            if token < 0 or (size is not None and token >= size):
+                known = "are never negative" if size is None else f"run from 0 to {size - 1}"
+                raise RequestError(f"There is no token {token}: ids {known}.", param=param)
+
+    def _check_prompt(self, job: Job) -> None:
+        if isinstance(job.prompt, ChatPrompt):
+            if not self.chat:
+                raise UnsupportedError(
+                    "This model has no chat template, so send a prompt to /v1/completions.",
+                    param="prompt",
+                )
+        elif not self.completions:
+            raise UnsupportedError(
+                "This model takes only messages, so use /v1/chat/completions.", param="prompt"
+            )
+        elif isinstance(job.prompt, TokenPrompt):
+            if not self.token_ids:
+                raise UnsupportedError("This model takes text, not token ids.", param="prompt")
+            self.check_ids(job.prompt.ids, "prompt")
+
+    def _check_readout(self, readout: Readout, param: str) -> None:
+        if readout.logprobs_mode not in self.logprobs_modes:
+            raise UnsupportedError(
+                f"This model cannot report {readout.logprobs_mode}; "
+                f"it has {', '.join(sorted(self.logprobs_modes)) or 'no logprobs'}.",
+                param="logprobs_mode" if self.logprobs_modes else param,
+            )
+        if readout.logprob_token_ids and not self.logprob_token_ids:
+            raise _unsupported("logprob_token_ids")
+        self.check_ids(readout.logprob_token_ids, "logprob_token_ids")
+        limit = self.vocab_size if self.max_logprobs is None else self.max_logprobs
+        if readout.k < 0:
+            raise RequestError("The number of alternatives cannot be negative.", param=param)
+        if limit is not None and readout.k > limit:
+            raise RequestError(
+                f"This model reports at most {limit} alternatives, not {readout.k}.",
+                param=param,
+                code="integer_above_max_value",
+            )
+
+
+def _unsupported(param: str) -> UnsupportedError:
+    return UnsupportedError(f"This model does not support '{param}'.", param=param)

@@ -1,0 +1,48 @@
+"""Failures that a person can act on. Each message is a sentence meant to be shown as it is."""
+
+from __future__ import annotations
+
+
+class LogprobeError(Exception):
+    """The base of every error that logprobe raises on purpose.
+
+    `param` names the `Job`, `Sampling` or `Readout` field at fault. The HTTP layer translates it
+    to the name that the request used.
+    """
+
+    status = 500
+    default_code: str | None = None
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code or self.default_code
+
+
+class RequestError(LogprobeError):
+    """The request is at fault, and would fail again."""
+
+    status = 400
+
+
+class UnsupportedError(RequestError):
+    """The request is sound, but this backend cannot serve it in full."""
+
+    default_code = "unsupported_parameter"
+
+
+class ContextLengthError(RequestError):
+    """The prompt, alone or with its token limit, does not fit the model."""
+
+    default_code = "context_length_exceeded"
+
+
+class ModelError(LogprobeError):
+    """The model failed, or gave numbers that must not be reported."""
+
+    default_code = "model_error"
+
+
+class LoadError(LogprobeError):
+    """A backend could not be started."""

@@ -1,0 +1,67 @@
+"""What a backend answers: for each job one `Started`, any number of `Generated`, one `Finished`.
+
+`job` is the job's index. The events of different jobs may interleave in any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from logprobe.contract.rows import Rows
+
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    """The prompt has been read.
+
+    `text` is a text prompt as sent, or an id prompt spelled out; it is empty for a chat.
+    `offsets` says where each token starts in it, in code points, if the job asked for `echo`.
+    `rows` holds the scores that `prompt_logprobs` asked for, one for each index into `ids` that
+    `scored` lists; the other tokens, such as the first, have none.
+    """
+
+    job: int
+    text: str = ""
+    ids: Sequence[int] = ()
+    offsets: Sequence[int] = ()
+    rows: Rows | None = None
+    scored: Sequence[int] = ()
+    pieces: Sequence[bytes] = ()
+    """Each token's own bytes, by id."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generated:
+    """Text that is final, with the tokens that spell it.
+
+    Every sampled token is sent once. The last `hidden` of `ids` put no byte into the text: they
+    are an end token, or lie within a stop string. `offsets` count code points from the start of
+    the completion. `rows` has one row for each of `ids`, if the job asked for `logprobs`.
+    """
+
+    job: int
+    text: str
+    ids: Sequence[int] = ()
+    offsets: Sequence[int] = ()
+    hidden: int = 0
+    rows: Rows | None = None
+    pieces: Sequence[bytes] = ()
+    """Each token's own bytes, by id. A backend that has no ids numbers the tokens as it likes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    """The job is over. `cached_tokens` are those of its prompt that were not computed for it."""
+
+    job: int
+    reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+
+
+Event = Started | Generated | Finished

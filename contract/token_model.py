@@ -1,0 +1,72 @@
+"""The smaller interface of a model that works on ids. `TokenBackend` lifts it to a `Backend`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from logprobe.contract.capabilities import Capabilities
+from logprobe.contract.jobs import Readout, Sampling
+from logprobe.contract.rows import Rows
+
+
+class Halt:
+    """Set from any thread once a task's tokens are no longer wanted, as after a stop string."""
+
+    __slots__ = ("is_set",)
+
+    def __init__(self) -> None:
+        self.is_set = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A job in ids.
+
+    `end_ids` already holds the model's end tokens and `stop_token_ids`, as `ignore_eos` decides.
+    `prompt_logprobs` covers `ids[score_from:]`. A model that overlooks `halt` only wastes work.
+    """
+
+    ids: Sequence[int]
+    max_tokens: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    end_ids: frozenset[int] = frozenset()
+    logprobs: Readout | None = None
+    prompt_logprobs: Readout | None = None
+    score_from: int = 1
+    halt: Halt = field(default_factory=Halt)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """Progress on the task with index `task`.
+
+    Its first output carries `prompt_rows`, if asked for, and `cached_tokens`. Its last carries
+    `finish`, which is "stop" where the last of `ids` is an end token. `rows` score `ids`.
+    """
+
+    task: int
+    ids: Sequence[int] = ()
+    rows: Rows | None = None
+    prompt_rows: Rows | None = None
+    cached_tokens: int = 0
+    finish: Literal["stop", "length"] | None = None
+
+
+class TokenModel(ABC):
+    """Ids in, arrays out. Only `capabilities` and `run` are required."""
+
+    capabilities: Capabilities
+
+    @abstractmethod
+    def run(self, tasks: Sequence[Task]) -> AsyncGenerator[Output, None]:
+        """Serves the tasks of one request. Closing the iterator cancels the work."""
+
+    def healthy(self) -> bool:
+        """False once the model can serve nothing more."""
+        return True
+
+    async def aclose(self) -> None:  # noqa: B027 (most models hold nothing)
+        """Releases threads, connections and memory."""

@@ -1,0 +1,1 @@
+"""Models, tokenizers and servers that tests share."""

@@ -1,0 +1,108 @@
+"""From a prompt to the ids that the model sees."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from logprobe.adapters.offsets import align, spell
+from logprobe.contract import ChatPrompt, Message, Prompt, TextPrompt, Tokenizer, TokenPrompt
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`text` is what `echo` repeats. The first `before` and last `after` ids were added to it."""
+
+    ids: list[int]
+    text: str = ""
+    before: int = 0
+    after: int = 0
+
+
+class PromptEncoder:
+    """Applies the rules on special tokens, which are the same for every tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        longest_first = sorted(tokenizer.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, prompt: Prompt) -> Encoded:
+        tokenizer = self._tokenizer
+        if isinstance(prompt, TokenPrompt):
+            data = b"".join([tokenizer.pieces[token] for token in prompt.ids])
+            return Encoded(list(prompt.ids), data.decode(errors="replace"))
+        if isinstance(prompt, TextPrompt):
+            text, ids = prompt.text, tokenizer.encode(prompt.text)
+        else:
+            text, ids = "", self._encode_chat(prompt)
+        if not prompt.add_special_tokens:
+            return Encoded(ids, text)
+        prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids)
+        if ids[: len(prefix)] == prefix:
+            prefix = []  # a BOS is never doubled
+        return Encoded(prefix + ids + suffix, text, len(prefix), len(suffix))
+
+    def offsets(self, prompt: Prompt, encoded: Encoded) -> list[int]:
+        """Where each token starts in `encoded.text`."""
+        if isinstance(prompt, ChatPrompt):
+            return []
+        own = encoded.ids[encoded.before : len(encoded.ids) - encoded.after]
+        pieces = [self._tokenizer.pieces[token] for token in own]
+        starts = spell(pieces)[1] if isinstance(prompt, TokenPrompt) else align(pieces, prompt.text)
+        return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
+
+    def _encode_chat(self, prompt: ChatPrompt) -> list[int]:
+        messages = [_as_dict(message) for message in prompt.messages]
+        rendered = self._render(prompt, messages)
+        if prompt.allow_special_tokens:
+            return self._tokenizer.encode(rendered)
+        # Control tokens that the user typed are swapped for characters that occur nowhere else,
+        # so that those left after the template are the template's own.
+        used = set(rendered)
+        unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in used)
+        stand_ins: dict[str, str] = {}
+
+        def hide(match: re.Match[str]) -> str:
+            if match[0] not in stand_ins:
+                stand_ins[match[0]] = next(unused)
+            return stand_ins[match[0]]
+
+        hidden = _map_strings(messages, lambda text: self._control.sub(hide, text))
+        if not stand_ins:
+            return self._tokenizer.encode(rendered)
+        restore = {ord(stand_in): spelling for spelling, stand_in in stand_ins.items()}
+        parts = self._control.split(self._render(prompt, hidden))
+        return self._tokenizer.encode_parts(
+            [
+                self._tokenizer.controls[part] if index % 2 else part.translate(restore)
+                for index, part in enumerate(parts)
+                if part
+            ]
+        )
+
+    def _render(self, prompt: ChatPrompt, messages: list[dict[str, Any]]) -> str:
+        return self._tokenizer.render_chat(
+            messages,
+            add_generation_prompt=prompt.add_generation_prompt,
+            continue_final_message=prompt.continue_final_message,
+            variables=prompt.chat_template_kwargs,
+        )
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    named = {} if message.name is None else {"name": message.name}
+    return {"role": message.role, "content": message.content, **named}
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value

@@ -1,0 +1,198 @@
+"""Lifts a `TokenModel` to a `Backend`, so that every such model follows the same rules on text."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from logprobe.adapters.prompts import Encoded, PromptEncoder
+from logprobe.adapters.reply_text import Release, ReplyText
+from logprobe.contract import (
+    Backend,
+    ContextLengthError,
+    Event,
+    Finished,
+    FinishReason,
+    Generated,
+    Job,
+    LoadError,
+    ModelError,
+    Output,
+    Prompt,
+    RequestError,
+    Rows,
+    Started,
+    Task,
+    Tokenizer,
+    TokenModel,
+)
+
+
+class TokenBackend(Backend):
+    """A model that works on ids, with its tokenizer."""
+
+    tokenizer: Tokenizer
+
+    def __init__(self, model: TokenModel, tokenizer: Tokenizer) -> None:
+        size = model.capabilities.vocab_size
+        if size is not None and size != len(tokenizer.pieces):
+            raise LoadError(f"The model has {size} tokens, its tokenizer {len(tokenizer.pieces)}.")
+        self.model = model
+        self.tokenizer = tokenizer
+        self.capabilities = replace(
+            model.capabilities,
+            vocab_size=len(tokenizer.pieces),
+            chat=tokenizer.chat_template is not None,
+        )
+        self._encoder = PromptEncoder(tokenizer)
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+        choices = await asyncio.to_thread(self._prepare, jobs)
+        unfinished = len(choices)
+        async with aclosing(self.model.run([choice.task for choice in choices])) as outputs:
+            async for output in outputs:
+                for event in choices[output.task].take(output):
+                    unfinished -= isinstance(event, Finished)
+                    yield event
+                if not unfinished:
+                    return
+        if unfinished:
+            raise ModelError("The model stopped before it had finished.")
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return (await asyncio.to_thread(self._encoder.encode, prompt)).ids
+
+    def healthy(self) -> bool:
+        return self.model.healthy()
+
+    async def aclose(self) -> None:
+        await self.model.aclose()
+
+    def _prepare(self, jobs: Sequence[Job]) -> list[_Choice]:
+        choices: list[_Choice] = []
+        for index, job in enumerate(jobs):
+            previous = jobs[index - 1]
+            if not (index and job.prompt is previous.prompt and job.echo == previous.echo):
+                encoded = self._encoder.encode(job.prompt)
+                self._reply_limit(job, len(encoded.ids))  # before any work on a prompt too long
+                offsets = self._encoder.offsets(job.prompt, encoded) if job.echo else []
+            started = Started(
+                job=index,
+                text=encoded.text,
+                ids=encoded.ids,
+                offsets=offsets,
+                pieces=self.tokenizer.pieces,
+            )
+            choices.append(_Choice(job, self._task(job, encoded), started))
+        return choices
+
+    def _task(self, job: Job, encoded: Encoded) -> Task:
+        own_ends = frozenset() if job.sampling.ignore_eos else self.tokenizer.end_ids
+        return Task(
+            ids=encoded.ids,
+            max_tokens=self._reply_limit(job, len(encoded.ids)),
+            sampling=job.sampling,
+            end_ids=own_ends.union(job.sampling.stop_token_ids),
+            logprobs=job.logprobs,
+            prompt_logprobs=job.prompt_logprobs,
+        )
+
+    def _reply_limit(self, job: Job, prompt_tokens: int) -> int:
+        if not prompt_tokens:
+            raise RequestError("The prompt has no tokens, and the model needs one.", param="prompt")
+        context = self.capabilities.context_length
+        if context is None:
+            if job.max_tokens is None:
+                raise RequestError("This model needs a token limit.", param="max_tokens")
+            return job.max_tokens
+        least = max(1, job.sampling.min_tokens) if job.max_tokens is None else job.max_tokens
+        if prompt_tokens + least > context:
+            reply = f" and the reply needs room for {least}" if least else ""
+            raise ContextLengthError(
+                f"This model's maximum context length is {context} tokens, "
+                f"but the prompt has {prompt_tokens}{reply}.",
+                param="prompt",
+            )
+        return context - prompt_tokens if job.max_tokens is None else job.max_tokens
+
+
+class _Choice:
+    """Turns the outputs of one task into the events of its job."""
+
+    def __init__(self, job: Job, task: Task, started: Started) -> None:
+        self.task = task
+        self._started = started
+        self._text = ReplyText(job.stop)
+        self._cached: int | None = None
+        self._generated = 0
+        self._ids: list[int] = []  # held with their text
+        self._rows: list[Rows] = []
+
+    def take(self, output: Output) -> Iterator[Event]:
+        if self.task.halt.is_set:
+            return  # the model ran on before it saw the stop
+        if self._cached is None:
+            self._cached = output.cached_tokens
+            yield self._start(output)
+        if self.task.logprobs is not None and output.ids:
+            self._rows.append(_scores_of(output.ids, output.rows))
+        ended = output.finish == "stop"
+        for place, token in enumerate(output.ids, 1):
+            self._generated += 1
+            self._ids.append(token)
+            if ended and place == len(output.ids):
+                break
+            may_stop = self._generated > self.task.sampling.min_tokens
+            if last := self._text.push(self._started.pieces[token], may_stop=may_stop):
+                yield from self._finish(last, "stop")
+                return
+        if output.finish:
+            last = self._text.finish(end_token=ended and bool(output.ids))
+            yield from self._finish(last, output.finish)
+        else:
+            yield from self._send(self._text.release())
+
+    def _start(self, output: Output) -> Started:
+        task = self.task
+        if task.prompt_logprobs is None:
+            return self._started
+        rows = _scores_of(task.ids[task.score_from :], output.prompt_rows)
+        return replace(self._started, rows=rows, scored=range(task.score_from, len(task.ids)))
+
+    def _send(self, release: Release) -> Iterator[Event]:
+        if not (count := len(release.offsets)):
+            return
+        rows = None
+        if self._rows:
+            held = Rows.join(self._rows)
+            rows, self._rows = (held, []) if count == len(held) else (held[:count], [held[count:]])
+        ids, self._ids = self._ids[:count], self._ids[count:]
+        yield Generated(
+            job=self._started.job,
+            text=release.text,
+            ids=ids,
+            offsets=release.offsets,
+            hidden=release.hidden,
+            rows=rows,
+            pieces=self._started.pieces,
+        )
+
+    def _finish(self, release: Release, reason: FinishReason) -> Iterator[Event]:
+        self.task.halt.is_set = True
+        yield from self._send(release)
+        yield Finished(
+            job=self._started.job,
+            reason=reason,
+            prompt_tokens=len(self.task.ids),
+            completion_tokens=self._generated,
+            cached_tokens=self._cached or 0,
+        )
+
+
+def _scores_of(ids: Sequence[int], rows: Rows | None) -> Rows:
+    """A score that sits on another token is the commonest fault of all, so it is ruled out."""
+    if rows is None or rows.ids.tolist() != list(ids):
+        raise ModelError("The model gave scores that do not belong to the tokens asked for.")
+    return rows

@@ -1,0 +1,30 @@
+"""A transformers model on the local engine, as a backend."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from logprobe.adapters.extras import require
+from logprobe.adapters.token_backend import TokenBackend
+from logprobe.engine_local import Engine, EngineModel
+
+
+def load_torch(
+    model: str,
+    *,
+    device: str = "auto",
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    max_model_len: int | None = None,
+    cache_gb: float | None = None,
+) -> TokenBackend:
+    """Loads a causal language model by hub id or folder. Raises `LoadError`."""
+    require("torch", "torch", "transformers", "jinja2")
+    from logprobe.adapters.hf_tokenizer import load_tokenizer
+    from logprobe.engine_local.pytorch import build_runner
+    from logprobe.engine_local.pytorch.weights import end_ids, load_model
+
+    network = load_model(model, device=device, dtype=dtype)
+    ends = end_ids(network)
+    runner = build_runner(network, max_model_len=max_model_len, cache_gb=cache_gb)
+    tokenizer = load_tokenizer(model, vocab_size=runner.vocab_size, end_ids=ends)
+    return TokenBackend(EngineModel(Engine(runner)), tokenizer)

@@ -1,0 +1,201 @@
+"""The engine's synchronous core: `add`, `step`, `cancel`."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from logprobe.contract import (
+    Capabilities,
+    ContextLengthError,
+    LogprobeError,
+    ModelError,
+    Output,
+    RequestError,
+    Rows,
+    Task,
+)
+from logprobe.engine_local.lane import Turn
+from logprobe.engine_local.reader import StepReader
+from logprobe.engine_local.runner import Runner, Step
+from logprobe.engine_local.scheduler import Scheduler
+
+_log = logging.getLogger("logprobe.engine")
+
+
+class Engine:
+    """Computes every distinct token once, however many tasks share it. Not thread-safe."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.capabilities = Capabilities(
+            context_length=runner.context_length, vocab_size=runner.vocab_size
+        )
+        self.tokens_computed = 0
+        """Tokens that went through the model, since the start."""
+        self.rows_computed = 0
+        """Rows that went through the head, since the start."""
+        self._scheduler = Scheduler(runner)
+        self._numbers = itertools.count()
+        self._suspects: list[int] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler)
+
+    @property
+    def pinned_slots(self) -> int:
+        return self._scheduler.tree.pinned
+
+    def add(self, tasks: Sequence[Task]) -> int:
+        """Queues the tasks of one request, and gives the number that `step` will know it by."""
+        for task in tasks:
+            self._check(task)
+        request = next(self._numbers)
+        self._scheduler.add(request, tasks)
+        return request
+
+    def cancel(self, request: int) -> None:
+        """Drops what is left of a request. One that is over is no error."""
+        self._scheduler.cancel(request)
+
+    def step(self) -> list[tuple[int, Output | LogprobeError]]:
+        """Runs one forward, and gives its news by request. An error ends its request."""
+        step, turns = self._scheduler.plan(self._suspects.pop() if self._suspects else None)
+        try:
+            self._compute(step, turns)
+        except Exception as error:
+            return self._fail(turns, error)
+        for segment in step.segments:
+            self._scheduler.tree.ready[segment.path[segment.start :]] = True
+        outputs = [(turn.lane.request, self._advance(turn)) for turn in turns]
+        return [(request, output) for request, output in outputs if output is not None]
+
+    def run(self, tasks: Sequence[Task]) -> list[Output]:
+        """Serves one request on an idle engine, and gives each task's outputs as one."""
+        if self.busy:
+            raise RuntimeError("The engine is serving other requests, whose outputs would be lost.")
+        request = self.add(tasks)
+        parts: list[list[Output]] = [[] for _ in tasks]
+        try:
+            while self.busy:
+                for _, output in self.step():
+                    if isinstance(output, LogprobeError):
+                        raise output
+                    parts[output.task].append(output)
+        finally:
+            self.cancel(request)
+        return [join_outputs(outputs) for outputs in parts]
+
+    def _check(self, task: Task) -> None:
+        if not 1 <= task.score_from <= len(task.ids):
+            raise RequestError(
+                "The prompt needs a token before any that is scored.", param="prompt"
+            )
+        self.capabilities.check_ids((min(task.ids), max(task.ids)), "prompt")
+        if len(task.ids) + task.max_tokens > self.runner.context_length:
+            raise ContextLengthError(
+                f"The model's context is {self.runner.context_length} tokens.", param="prompt"
+            )
+
+    def _compute(self, step: Step, turns: Sequence[Turn]) -> None:
+        if not (step.segments or step.reads):
+            return
+        reader = StepReader(self.runner.arrays, self._scheduler.tree.rows, turns)
+        rows = 0
+        for slots, logits in self.runner.run(step):
+            if logits.shape != (len(slots), self.runner.vocab_size):
+                raise ModelError(f"The model gave logits of the shape {tuple(logits.shape)}.")
+            reader.take(slots, logits)
+            rows += len(slots)
+        if rows != sum(len(read.positions) for read in step.reads):
+            raise ModelError("The model did not give the rows that it was asked for.")
+        self.rows_computed += rows
+
+    def _fail(
+        self, turns: Sequence[Turn], error: Exception
+    ) -> list[tuple[int, Output | LogprobeError]]:
+        requests = list(dict.fromkeys(turn.lane.request for turn in turns))
+        if len(requests) > 1:
+            # Nothing of the step was published, so each can try alone: only the culprit fails.
+            self._suspects = requests
+            return []
+        if not isinstance(error, LogprobeError):
+            _log.error("A step failed.", exc_info=error)
+            error = ModelError(
+                f"The model failed with {type(error).__name__}; see the server's log."
+            )
+        self.cancel(requests[0])
+        return [(requests[0], error)]
+
+    def _advance(self, turn: Turn) -> Output | None:
+        lane, task = turn.lane, turn.lane.task
+        self.tokens_computed += turn.computed
+        lane.computed += turn.computed
+        self._collect_prompt_rows(turn)
+        if not turn.ends_prompt:
+            return None
+        prompt_rows, cached = None, 0
+        if lane.generated == 0:
+            cached = max(0, len(task.ids) - lane.computed)
+            if task.prompt_logprobs is not None:
+                prompt_rows, lane.prompt_rows = Rows.join(lane.prompt_rows), []
+        ids, rows = self._next_token(turn) if turn.samples else ([], None)
+        lane.ids = np.append(lane.ids, np.array(ids, np.int64))
+        finish: Literal["stop", "length"] | None = None
+        if task.end_ids.intersection(ids):
+            finish = "stop"
+        elif lane.generated >= task.max_tokens:
+            finish = "length"
+        if finish:
+            self._scheduler.finish(lane)
+        return Output(
+            task=lane.index,
+            ids=ids,
+            rows=rows,
+            prompt_rows=prompt_rows,
+            cached_tokens=cached,
+            finish=finish,
+        )
+
+    def _collect_prompt_rows(self, turn: Turn) -> None:
+        lane, cache = turn.lane, self._scheduler.tree.rows
+        first, until, readout = lane.next_row, turn.rows_until, lane.task.prompt_logprobs
+        if readout is None or until == first:
+            return
+        if cache.serves(readout):
+            after = slice(first + 1, until + 1)
+            rows = cache.rows(lane.path[first:until], lane.path[after], lane.ids[after], readout.k)
+        else:
+            positions, parts = zip(*turn.prompt_rows, strict=True)
+            rows = Rows.join(parts)[np.argsort(np.concatenate(positions))]
+        lane.prompt_rows.append(rows)
+        lane.next_row = until
+
+    def _next_token(self, turn: Turn) -> tuple[list[int], Rows | None]:
+        if turn.token is not None:
+            return [turn.token], turn.token_row
+        cache, tip, readout = (
+            self._scheduler.tree.rows,
+            turn.lane.path[-1:],
+            turn.lane.task.logprobs,
+        )
+        row = cache.best(tip, 0 if readout is None else readout.k)
+        return row.ids.tolist(), None if readout is None else row
+
+
+def join_outputs(outputs: Sequence[Output]) -> Output:
+    """Folds the outputs of one task into one."""
+    rows = [output.rows for output in outputs if output.rows is not None]
+    return Output(
+        task=outputs[0].task,
+        ids=[token for output in outputs for token in output.ids],
+        rows=Rows.join(rows) if rows else None,
+        prompt_rows=outputs[0].prompt_rows,
+        cached_tokens=outputs[0].cached_tokens,
+        finish=outputs[-1].finish,
+    )

@@ -1,0 +1,93 @@
+"""From rows over the whole vocabulary to the few numbers that are reported."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from logprobe.contract import ZERO_PROBABILITY, ModelError, Readout, Rows
+from logprobe.contract.rows import Floats, Ints
+from logprobe.engine_local.arrays import Array, Arrays
+
+
+def normalize(arrays: Arrays, logits: Array) -> Array:
+    """Logits to logprobs, [n, vocab]. NaN logits raise."""
+    logprobs = arrays.log_softmax(logits)
+    if np.isnan(arrays.get(logprobs[:, 0])).any():
+        raise ModelError("The model gave logits that are NaN or infinite.")
+    return logprobs
+
+
+def temper(arrays: Arrays, rows: Array, temperature: float) -> Array:
+    """Logits or logprobs, [n, vocab], to the logprobs at a temperature above 0."""
+    # Shifting first keeps the best token at 0, however small the temperature is.
+    shifted = rows - arrays.xp.amax(rows, axis=-1, keepdims=True)
+    with np.errstate(over="ignore"):
+        return normalize(arrays, shifted / max(temperature, 1e-30))
+
+
+def top(arrays: Arrays, rows: Array, k: int) -> tuple[Ints, Floats]:
+    """The ids and values, each [n, k], of each row's k best: best first, ties by lower id."""
+    count, size = rows.shape
+    if k == 0:
+        return np.empty((count, 0), np.int64), np.empty((count, 0), np.float32)
+    ids, values = _best_first(*arrays.largest(rows, min(k + 1, size)))
+    if k < size:
+        # Where the next value equals the k-th, the partition chose among equals as it pleased.
+        for index in np.flatnonzero(values[:, k - 1] == values[:, k]).tolist():
+            ids[index] = np.argsort(-arrays.get(rows[index]), kind="stable")[: k + 1]
+    return ids[:, :k], _floor(values[:, :k])
+
+
+def pick(arrays: Arrays, rows: Array, which: Ints, ids: Ints, best: Ints) -> tuple[Floats, Ints]:
+    """The value and rank of `ids[i]` in `rows[which[i]]`.
+
+    `best` is `top`'s ids for `rows`; a token among them needs no counting.
+    """
+    values = _floor(arrays.get(rows[arrays.put(which), arrays.put(ids)]))
+    ranks = np.zeros(len(ids), np.int64)
+    found, places = np.nonzero(best[which] == ids[:, None])
+    ranks[found] = places + 1
+    if len(rest := np.flatnonzero(ranks == 0)):
+        ranks[rest] = arrays.ranks(rows, which[rest], ids[rest])
+    return values, ranks
+
+
+def read(arrays: Arrays, rows: Array, ids: Ints, readout: Readout) -> Rows:
+    """Reports `rows`, [n, vocab], whose actual tokens are `ids`."""
+    count = len(ids)
+    if readout.logprobs_mode != "raw_logprobs":
+        # Values below the floor are reported as equal, so they must also rank as equal.
+        rows = arrays.xp.clip(rows, ZERO_PROBABILITY, None)
+    named = np.unique(np.array(readout.logprob_token_ids, np.int64))
+    top_ids, top_values = top(arrays, rows, 0 if len(named) else readout.k)
+    values, ranks = pick(arrays, rows, np.arange(count), ids, top_ids)
+    if not len(named):
+        return Rows(ids, values, ranks, top_ids, top_values, first_ranks(count, readout.k))
+    which = np.repeat(np.arange(count), len(named))
+    named_values, named_ranks = (
+        column.reshape(count, -1)
+        for column in pick(arrays, rows, which, np.tile(named, count), top_ids)
+    )
+    order = np.argsort(named_ranks, axis=1)
+    return Rows(
+        ids,
+        values,
+        ranks,
+        named[order],
+        np.take_along_axis(named_values, order, axis=1).astype(np.float32),
+        np.take_along_axis(named_ranks, order, axis=1).astype(np.int64),
+    )
+
+
+def first_ranks(count: int, k: int) -> Ints:
+    """The ranks of a top-k list, [count, k]."""
+    return np.broadcast_to(np.arange(1, k + 1), (count, k))
+
+
+def _best_first(ids: Ints, values: Floats) -> tuple[Ints, Floats]:
+    order = np.lexsort((ids, -values), axis=-1)
+    return np.take_along_axis(ids, order, axis=-1), np.take_along_axis(values, order, axis=-1)
+
+
+def _floor(values: Floats) -> Floats:
+    return np.maximum(values, np.float32(ZERO_PROBABILITY))

@@ -1,0 +1,89 @@
+"""What the engine needs of a model: compute some nodes, and give the logits of some nodes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from logprobe.contract.rows import Ints
+from logprobe.engine_local.arrays import Array, Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """The nodes `path[start:]` are new. `ids` are the tokens along `path`.
+
+    The nodes before `start` were computed by an earlier step, or belong to an earlier segment of
+    this one.
+    """
+
+    path: Ints
+    ids: Ints
+    start: int
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """The logits after each of `path[positions]` are wanted. `ids` are the tokens along `path`."""
+
+    path: Ints
+    ids: Ints
+    positions: Ints
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward. No node is in two segments, or in two reads; a read may be of an old node."""
+
+    segments: Sequence[Segment]
+    reads: Sequence[Read]
+
+
+class Runner(ABC):
+    """A model as the engine drives it, always from one thread."""
+
+    arrays: Arrays = Arrays()
+    vocab_size: int
+    context_length: int
+    slots: int
+    """How many nodes there is room for: at least `context_length`."""
+    step_tokens: int = 512
+    """How many prompt tokens a step should compute."""
+    reuses_prefixes: bool = True
+    """If not, a segment costs its whole path, and prompts are not cut into chunks."""
+
+    @abstractmethod
+    def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:
+        """Computes the segments, and yields slots with their float32 logits, [n, vocab].
+
+        Each slot that is read comes once, in any order, in chunks small enough to hold. A chunk
+        need only last until the next is asked for.
+        """
+
+    def close(self) -> None:  # noqa: B027 (most runners hold only memory)
+        """Releases what the garbage collector would not."""
+
+
+class FunctionRunner(Runner):
+    """Runs any function from a prefix of ids to the logits of the next token, [vocab]."""
+
+    def __init__(
+        self, logits: Callable[[list[int]], ArrayLike], *, vocab_size: int, context_length: int
+    ) -> None:
+        self._logits = logits
+        self.vocab_size = vocab_size
+        self.context_length = context_length
+        self.slots = max(context_length, 2**16)
+
+    def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:
+        chunk = max(1, 2**22 // self.vocab_size)
+        for read in step.reads:
+            ids = read.ids.tolist()
+            for first in range(0, len(read.positions), chunk):
+                positions = read.positions[first : first + chunk]
+                rows = [self._logits(ids[: position + 1]) for position in positions.tolist()]
+                yield read.path[positions], np.array(rows, np.float32)

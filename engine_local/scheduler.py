@@ -1,0 +1,165 @@
+"""Which lanes hold slots, and what each step computes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from logprobe.contract import Task
+from logprobe.engine_local.lane import NO_SLOTS, Lane, Turn
+from logprobe.engine_local.row_cache import RowCache
+from logprobe.engine_local.runner import Read, Runner, Segment, Step
+from logprobe.engine_local.sampler import takes_best
+from logprobe.engine_local.tree import PrefixTree
+
+_LANES_PER_REQUEST = 256
+"""Bounds the planning that one request adds to a step."""
+_ROWS_PER_TOKEN = 4
+"""Running the head alone on this many cached nodes counts as computing one token."""
+
+
+@dataclass
+class _Request:
+    waiting: deque[Lane]
+    running: list[Lane] = field(default_factory=list)
+
+
+class Scheduler:
+    """Continuous batching over the prefix tree.
+
+    A lane is admitted when its whole prompt fits, and its nodes enter the tree at once, so that
+    siblings find them before they are computed. When a reply outgrows the room, the newest lane
+    gives up its slots and waits; the oldest therefore always advances.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.tree = PrefixTree(runner.slots, runner.vocab_size)
+        self._runner = runner
+        self._requests: dict[int, _Request] = {}
+        self._admitted: dict[Lane, None] = {}  # oldest first
+        self._claimed = np.zeros(runner.slots, bool)  # by a segment of the step being planned
+        self._read = np.zeros(runner.slots, bool)  # by a read of the step being planned
+
+    def __bool__(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, request: int, tasks: Sequence[Task]) -> None:
+        lanes = deque(Lane(request, index, task) for index, task in enumerate(tasks))
+        if lanes:
+            self._requests[request] = _Request(lanes)
+
+    def cancel(self, request: int) -> None:
+        if request in self._requests:
+            for lane in list(self._requests[request].running):
+                self._release(lane)
+            del self._requests[request]
+
+    def finish(self, lane: Lane) -> None:
+        self._release(lane)
+        request = self._requests[lane.request]
+        if not (request.running or request.waiting):
+            del self._requests[lane.request]
+
+    def plan(self, only: int | None = None) -> tuple[Step, list[Turn]]:
+        """The next step, of all requests or of `only` one."""
+        self._seat_new_tokens()
+        self._admit()
+        requests = [r for key, r in self._requests.items() if r.running and only in (None, key)]
+        # Each request gets an equal share of the step, and what a small one leaves goes to the rest.
+        requests.sort(key=self._backlog)
+        segments: list[Segment] = []
+        reads: list[Read] = []
+        turns: list[Turn] = []
+        budget = self._runner.step_tokens
+        for place, request in enumerate(requests):
+            left = share = max(0, -(-budget // (len(requests) - place)))
+            for lane in request.running:
+                if turn := self._turn(lane, max(left, 0), segments, reads):
+                    turns.append(turn)
+                    left -= max(turn.computed, len(turn.uncached) // _ROWS_PER_TOKEN)
+            budget -= share - left
+        for segment in segments:
+            self._claimed[segment.path[segment.start :]] = False
+        for read in reads:
+            self._read[read.path[read.positions]] = False
+        return Step(segments, reads), turns
+
+    def _turn(
+        self, lane: Lane, budget: int, segments: list[Segment], reads: list[Read]
+    ) -> Turn | None:
+        path, ids, rows = lane.path, lane.ids, self.tree.rows
+        # Ancestors are computed before their descendants, so the covered nodes are a prefix.
+        start = int(np.count_nonzero(self.tree.ready[path] | self._claimed[path]))
+        decoding = lane.generated > 0 and start >= len(path) - 1
+        whole = decoding or (budget > 0 and not self._runner.reuses_prefixes)
+        end = len(path) if whole else min(len(path), start + budget)
+
+        until = max(lane.next_row, min(end, lane.last_row))
+        uncached = np.arange(lane.next_row, until)
+        readout = lane.task.prompt_logprobs
+        if len(uncached) and readout is not None and rows.serves(readout):
+            uncached = uncached[~rows.knows(path[uncached], path[uncached + 1], ids[uncached + 1])]
+        if len(uncached) > (most := max(budget * _ROWS_PER_TOKEN, end - start)):
+            until, uncached = int(uncached[most]), uncached[:most]
+
+        ends_prompt = end == len(path) and until == lane.last_row
+        if end == start and until == lane.next_row and not ends_prompt:
+            return None
+        computed = end - start
+        if computed:
+            segments.append(Segment(path[:end], ids[:end], start))
+            self._claimed[path[start:end]] = True
+            if not (decoding or self._runner.reuses_prefixes):
+                computed = end
+        turn = Turn(lane, computed, until, uncached, ends_prompt)
+
+        wanted = uncached
+        if turn.samples and not (samples_from_cache(lane, rows) and rows.has_top(path[-1])):
+            wanted = np.append(wanted, len(path) - 1)
+        if len(wanted := wanted[~self._read[path[wanted]]]):
+            reads.append(Read(path, ids, wanted))
+            self._read[path[wanted]] = True
+        return turn
+
+    def _backlog(self, request: _Request) -> int:
+        return sum(int(np.count_nonzero(~self.tree.ready[lane.path])) for lane in request.running)
+
+    def _seat_new_tokens(self) -> None:
+        for lane in list(self._admitted):
+            if lane in self._admitted and lane.task.halt.is_set:
+                self.finish(lane)
+            while lane in self._admitted and len(lane.path) < len(lane.ids):
+                path = self.tree.extend(lane.path, lane.ids[len(lane.path) :].tolist())
+                if path is not None:
+                    lane.path = path
+                else:
+                    newest = next(reversed(self._admitted))
+                    self._release(newest)
+                    self._requests[newest.request].waiting.appendleft(newest)
+
+    def _admit(self) -> None:
+        for request in sorted(self._requests.values(), key=lambda request: len(request.running)):
+            while request.waiting and len(request.running) < _LANES_PER_REQUEST:
+                lane = request.waiting[0]
+                # One spare slot for each running lane, or the newcomer would be the next to go.
+                path = self.tree.extend(NO_SLOTS, lane.ids.tolist(), spare=len(self._admitted))
+                if path is None:
+                    return  # nobody overtakes, so a long prompt cannot starve
+                lane.path = path
+                request.running.append(request.waiting.popleft())
+                self._admitted[lane] = None
+
+    def _release(self, lane: Lane) -> None:
+        self.tree.release(lane.path)
+        lane.path = NO_SLOTS
+        self._requests[lane.request].running.remove(lane)
+        del self._admitted[lane]
+
+
+def samples_from_cache(lane: Lane, rows: RowCache) -> bool:
+    """Whether the lane's next token, and all that is reported of it, is in a reduced row."""
+    readout = lane.task.logprobs
+    return takes_best(lane.task, lane.generated) and (readout is None or rows.serves(readout))

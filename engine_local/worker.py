@@ -1,0 +1,125 @@
+"""Runs an engine on a thread of its own, for callers on event loops."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
+
+from logprobe.contract import LogprobeError, ModelError, Output, Task, TokenModel
+from logprobe.engine_local.engine import Engine
+
+_log = logging.getLogger("logprobe.engine")
+
+_News = list[Output | LogprobeError]
+
+
+class _Caller:
+    """The way back to one `run` call."""
+
+    def __init__(self) -> None:
+        self.request: int | None = None
+        self.news: asyncio.Queue[_News] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def send(self, news: _News) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(self.news.put_nowait, news)
+
+
+class EngineModel(TokenModel):
+    """An `Engine` as a `TokenModel`. Requests that overlap in time share its steps."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.capabilities = engine.capabilities
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._callers: dict[int, _Caller] = {}  # by request; the engine's thread alone uses it
+        self._waiting: set[_Caller] = set()
+        self._lock = threading.Lock()  # over `_waiting` and `_stopped`
+        self._stopped = False
+        self._thread = threading.Thread(target=self._work, name="logprobe-engine", daemon=True)
+        self._thread.start()
+        # A thread that is still inside native code when the interpreter ends aborts the process.
+        atexit.register(self._stop)
+
+    async def run(self, tasks: Sequence[Task]) -> AsyncGenerator[Output, None]:
+        caller = _Caller()
+        with self._lock:
+            if self._stopped:
+                raise _stopped()
+            self._waiting.add(caller)
+        self._orders.put(partial(self._add, caller, tasks))
+        unfinished = set(range(len(tasks)))
+        try:
+            while unfinished:
+                for output in await caller.news.get():
+                    if isinstance(output, LogprobeError):
+                        raise output
+                    if output.finish:
+                        unfinished.discard(output.task)
+                    yield output
+                unfinished = {index for index in unfinished if not tasks[index].halt.is_set}
+        finally:
+            with self._lock:
+                self._waiting.discard(caller)
+            self._orders.put(partial(self._cancel, caller))
+
+    def healthy(self) -> bool:
+        return not self._stopped
+
+    async def aclose(self) -> None:
+        atexit.unregister(self._stop)
+        await asyncio.to_thread(self._stop)
+
+    def _stop(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _add(self, caller: _Caller, tasks: Sequence[Task]) -> None:
+        try:
+            caller.request = self.engine.add(tasks)
+        except LogprobeError as error:
+            caller.send([error])
+        else:
+            self._callers[caller.request] = caller
+
+    def _cancel(self, caller: _Caller) -> None:
+        if caller.request is not None:
+            self.engine.cancel(caller.request)
+            del self._callers[caller.request]
+
+    def _work(self) -> None:
+        try:
+            while self._take_orders():
+                news: dict[int, _News] = {}
+                for request, output in self.engine.step():
+                    news.setdefault(request, []).append(output)
+                for request, outputs in news.items():
+                    self._callers[request].send(outputs)
+        except Exception:
+            _log.exception("The engine has stopped.")
+        finally:
+            with self._lock:
+                self._stopped = True
+                for caller in self._waiting:
+                    caller.send([_stopped()])
+            self.engine.runner.close()
+
+    def _take_orders(self) -> bool:
+        """Waits until there is work. False means stop."""
+        while not (self.engine.busy and self._orders.empty()):
+            order = self._orders.get()
+            if order is None:
+                return False
+            order()
+        return True
+
+
+def _stopped() -> ModelError:
+    return ModelError("The model's engine has stopped.")

@@ -1,0 +1,113 @@
+"""The one error envelope, and the route class that puts every failure into it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import orjson
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from logprobe.contract import LogprobeError, RequestError
+
+logger = logging.getLogger("logprobe")
+
+Json = dict[str, Any]
+
+
+class NotFoundError(RequestError):
+    status = 404
+
+
+class MethodError(RequestError):
+    status = 405
+
+
+class UnavailableError(LogprobeError):
+    status = 503
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, media_type="application/json")
+
+
+def envelope(failure: Exception) -> tuple[int, Json]:
+    """The status and body for a failure. What was not raised on purpose goes only to the log."""
+    if isinstance(failure, LogprobeError):
+        error = failure
+        if error.status >= 500:
+            logger.error("A request failed: %s", error.message)
+    else:
+        logger.error("A request failed unexpectedly.", exc_info=failure)
+        error = LogprobeError("The server failed; its log has the cause.", code="internal_error")
+    body = {
+        # A message may quote a backend's text, and orjson refuses lone surrogates.
+        "message": error.message.encode(errors="replace").decode(),
+        "type": "invalid_request_error" if error.status < 500 else "server_error",
+        "param": error.param,
+        "code": error.code,
+    }
+    return error.status, {"error": body}
+
+
+def error_response(failure: Exception) -> Response:
+    status, body = envelope(failure)
+    return json_response(body, status)
+
+
+async def no_such_route(request: Request, _: Exception) -> Response:
+    message = f"There is no route {request.method} {request.scope['path']}; /docs lists them."
+    return error_response(NotFoundError(message, code="unknown_url"))
+
+
+async def wrong_method(request: Request, error: Exception) -> Response:
+    """For the routes that FastAPI adds itself, such as /docs."""
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return _not_allowed(request.scope, (headers or {}).get("Allow", "GET"))
+
+
+def _not_allowed(scope: Scope, allowed: str) -> Response:
+    message = f"{scope['path']} takes {allowed}, not {scope['method']}."
+    response = error_response(MethodError(message, code="method_not_allowed"))
+    response.headers["Allow"] = allowed
+    return response
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Turns the contract's field names in errors into those that the request used."""
+    try:
+        yield
+    except LogprobeError as error:
+        if error.param is not None:
+            error.param = names.get(error.param, error.param)
+        raise
+
+
+class EnvelopeRoute(APIRoute):
+    """Catches its own failures, so that it needs no handler on the app that includes it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except (HTTPException, RequestValidationError):
+                raise  # Only a host app's dependencies raise these, and its handlers expect them.
+            except Exception as failure:
+                return error_response(failure)
+
+        return guarded
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.methods or scope["method"] in self.methods:
+            await super().handle(scope, receive, send)
+            return
+        await _not_allowed(scope, ", ".join(sorted(self.methods)))(scope, receive, send)

@@ -1,0 +1,87 @@
+"""The replies of /v1/chat/completions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from logprobe.contract import Finished, Generated, Started
+from logprobe.openai_layer.entries import chat_entries, prompt_entries
+from logprobe.openai_layer.errors import Json
+from logprobe.openai_layer.planning import Plan
+from logprobe.openai_layer.rendering import Renderer, token_list
+from logprobe.openai_layer.requests import ChatRequest
+
+
+def _chunk(index: int, delta: Json, **fields: object) -> Json:
+    choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+    return {"choices": [choice | fields]}
+
+
+class ChatRenderer(Renderer):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, plan: Plan) -> None:
+        super().__init__(request, plan)
+        last = request.messages[-1].to_message()
+        self._echoed = last.content if request.echo and last.role == "assistant" else ""
+        self._opened = False
+
+    def started(self, event: Started) -> Iterator[Json]:
+        """All choices share the prompt, so whichever starts first opens them all, in order."""
+        if self._opened:
+            return
+        self._opened = True
+        prompt: Json = {}
+        if readout := self.plan.prompt_logprobs:
+            prompt["prompt_logprobs"] = prompt_entries(event, readout, as_ids=self.as_ids)
+        if self.with_ids:
+            prompt["prompt_token_ids"] = token_list(event.ids)
+        for index in range(len(self.plan.jobs)):
+            # OpenAI's SDK counts the entries of a choice's first chunk twice, so it gets none.
+            delta = {"role": "assistant", "content": self._echoed}
+            chunk = _chunk(index, delta, logprobs=self._logprobs([]))
+            yield chunk | prompt if index == 0 else chunk
+
+    def generated(self, event: Generated) -> Iterator[Json]:
+        listed = len(event.ids) - (0 if self.with_ids else event.hidden)
+        if not (event.text or listed):
+            return
+        fields: Json = {}
+        if self.plan.logprobs:
+            fields["logprobs"] = self._logprobs(chat_entries(event, listed, as_ids=self.as_ids))
+        if self.with_ids:
+            fields["token_ids"] = token_list(event.ids)
+        yield _chunk(event.job, {"content": event.text}, **fields)
+
+    def finished(self, event: Finished) -> Iterator[Json]:
+        yield _chunk(event.job, {}, finish_reason=event.reason)
+
+    def fold(self, chunks: Iterable[Json]) -> Json:
+        choices = [self._empty(index) for index in range(len(self.plan.jobs))]
+        reply: Json = {"choices": choices}
+        for chunk in chunks:
+            (part,) = chunk.pop("choices")
+            reply |= chunk
+            choice = choices[part["index"]]
+            choice["message"]["content"] += part["delta"].get("content", "")
+            choice["finish_reason"] = part["finish_reason"]
+            if part["logprobs"] is not None:
+                choice["logprobs"]["content"] += part["logprobs"]["content"]
+            if "token_ids" in part:
+                choice["token_ids"] += part["token_ids"]
+        return reply
+
+    def _empty(self, index: int) -> Json:
+        choice: Json = {
+            "index": index,
+            "message": {"role": "assistant", "content": "", "refusal": None},
+            "logprobs": self._logprobs([]),
+        }
+        if self.with_ids:
+            choice["token_ids"] = []
+        return choice
+
+    def _logprobs(self, entries: list[Json]) -> Json | None:
+        return {"content": entries, "refusal": None} if self.plan.logprobs else None

@@ -1,0 +1,187 @@
+"""The shapes of replies, for /docs and for tests. Replies are written without these classes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from logprobe.contract import FinishReason, Mode
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class Error(Reply):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(Reply):
+    error: Error
+
+
+class PromptTokensDetails(Reply):
+    cached_tokens: int
+    """Prompt tokens that were not computed again."""
+
+
+class Usage(Reply):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class PromptLogprob(Reply):
+    logprob: float
+    rank: int | None
+    """1 is the likeliest token. Null where the backend does not know."""
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
+class Generation(Reply):
+    id: str
+    created: int
+    model: str
+    usage: Usage | None = None
+
+
+class CompletionLogprobs(Reply):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+    """Code points into prompt + completion."""
+
+
+class CompletionChoice(Reply):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+
+
+class Completion(Generation):
+    """A whole completion, or one chunk of its stream."""
+
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class Alternative(Reply):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Entry(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Reply):
+    content: list[Entry]
+    refusal: None
+
+
+class AssistantMessage(Reply):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class ChatChoice(Reply):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+    token_ids: list[int] | None = None
+
+
+class ChatCompletion(Generation):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class Delta(Reply):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+
+
+class ChatChunkChoice(Reply):
+    index: int
+    delta: Delta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+    token_ids: list[int] | None = None
+
+
+class ChatChunk(Generation):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class ModelCapabilities(Reply):
+    context_length: int | None
+    vocab_size: int | None
+    max_logprobs: int | None
+    chat: bool
+    completions: bool
+    token_ids: bool
+    prompt_logprobs: bool
+    logprob_token_ids: bool
+    logprobs_modes: list[Mode]
+    sampling: list[str]
+    floor_is_unmeasured: bool
+    """-9999.0 stands for a value that was not measured, and not for probability zero."""
+
+
+class ModelCard(Reply):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    capabilities: ModelCapabilities
+
+
+class ModelList(Reply):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Health(Reply):
+    status: Literal["ok"]
+
+
+class Tokenized(Reply):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(Reply):
+    prompt: str
+
+
+class TokenizerInfo(Reply):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    model_max_length: int | None

@@ -21,6 +21,7 @@ class ChatRenderer(Renderer):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    usage_is_nullable = True
 
     def __init__(self, request: ChatRequest, plan: Plan) -> None:
         super().__init__(request, plan)

@@ -21,6 +21,7 @@ def _choice(index: int, **fields: object) -> Json:
 class CompletionRenderer(Renderer):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    usage_is_nullable = False
 
     def __init__(self, request: CompletionRequest, plan: Plan) -> None:
         super().__init__(request, plan)

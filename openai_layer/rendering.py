@@ -31,6 +31,8 @@ class Renderer(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    usage_is_nullable: ClassVar[bool]
+    """Whether OpenAI's schema lets the chunks before the last say `usage: null`."""
 
     def __init__(self, request: GenerationRequest, plan: Plan) -> None:
         self.plan = plan
@@ -65,7 +67,7 @@ class Renderer(ABC):
 
     def stream(self, event: Event) -> bytes:
         head = self._head(self.chunk_object)
-        tail = {"usage": None} if self._streams_usage else {}
+        tail = {"usage": None} if self._streams_usage and self.usage_is_nullable else {}
         return b"".join(sse(head | chunk | tail) for chunk in self._chunks(event))
 
     def stream_end(self) -> bytes:

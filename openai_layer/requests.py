@@ -78,7 +78,7 @@ class GenerationRequest(ModelRequest):
     min_p: Share = 0.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100.0)] = 1.0
+    repetition_penalty: Annotated[float, Field(gt=0.0)] = 1.0
     logit_bias: dict[str, float] = Field(default_factory=dict)
     """Token id to a bias from -100 to 100."""
     seed: Annotated[int, Field(ge=-INT64_MAX - 1, le=INT64_MAX)] | None = None

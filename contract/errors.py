@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 
 class LogprobeError(Exception):
     """The base of every error that logprobe raises on purpose.
@@ -46,3 +48,8 @@ class ModelError(LogprobeError):
 
 class LoadError(LogprobeError):
     """A backend could not be started."""
+
+
+def first_sentence(error: BaseException) -> str:
+    """The gist of a library's long message."""
+    return re.split(r"(?<=\.)\s|\n", str(error).strip())[0].rstrip(".") + "."

@@ -68,7 +68,7 @@ class Scheduler:
         self._seat_new_tokens()
         self._admit()
         requests = [r for key, r in self._requests.items() if r.running and only in (None, key)]
-        # Each request gets an equal share of the step, and what a small one leaves goes to the rest.
+        # Each request gets an equal share of the step; what a small one leaves goes to the rest.
         requests.sort(key=self._backlog)
         segments: list[Segment] = []
         reads: list[Read] = []

@@ -1,0 +1,64 @@
+"""What all torch runners share: a hidden state for each node, and a head in bounded memory."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logprobe.contract import ModelError
+from logprobe.contract.rows import Ints
+from logprobe.engine_local.pytorch.arrays import arrays_for
+from logprobe.engine_local.pytorch.network import Network
+from logprobe.engine_local.pytorch.sizing import Room
+from logprobe.engine_local.runner import Runner, Segment, Step
+
+# glibc maps blocks of 32 MiB and more afresh each time, and the page faults cost more than the
+# softmax does.
+_CPU_LOGITS_BYTES = 30 * 2**20
+_GPU_LOGITS_BYTES = 256 * 2**20
+
+
+class HiddenRunner(Runner):
+    """Keeps the head's input by slot, so that any cached node's row costs the head alone."""
+
+    def __init__(self, network: Network, room: Room) -> None:
+        self.network = network
+        self.arrays = arrays_for(network.device)
+        self.vocab_size = network.vocab_size
+        self.context_length, self.slots = room.context_length, room.slots
+        on_cpu = network.device.type == "cpu"
+        self.step_tokens = 512 if on_cpu else 4096
+        budget = _CPU_LOGITS_BYTES if on_cpu else _GPU_LOGITS_BYTES
+        self.head_rows = max(1, budget // (4 * self.vocab_size))
+        self._hidden = torch.empty(
+            self.slots, network.hidden_size, dtype=network.hidden_dtype, device=network.device
+        )
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
+        """The head's input, [n, hidden], for the segments' new nodes, whose slots are `slots`."""
+
+    def run(self, step: Step) -> Iterator[tuple[Ints, Tensor]]:
+        if step.segments:
+            self._compute(step.segments)
+        if step.reads:
+            wanted = np.concatenate([read.path[read.positions] for read in step.reads])
+            for slots in np.array_split(wanted, -(-len(wanted) // self.head_rows)):
+                yield slots, self._logits(slots)
+
+    @torch.inference_mode()
+    def _compute(self, segments: Sequence[Segment]) -> None:
+        slots = self.arrays.put(np.concatenate([s.path[s.start :] for s in segments]))
+        hidden = self.forward(segments, slots)
+        # Caught here, a NaN is never published, even for a node whose row nobody reads yet.
+        if not hidden.isfinite().all():
+            raise ModelError("The model gave values that are NaN or infinite.")
+        self._hidden[slots] = hidden
+
+    @torch.inference_mode()
+    def _logits(self, slots: Ints) -> Tensor:
+        return self.network.head(self._hidden[self.arrays.put(slots)])

@@ -1,0 +1,1 @@
+"""The `logprobe` command: argument parsing and wiring."""

@@ -1,0 +1,31 @@
+"""What the commands say on the terminal while they work."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def set_up_logging() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    logging.getLogger("logprobe").setLevel(logging.INFO)
+    # What matters among transformers' warnings is checked at load and said in our own words.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@contextmanager
+def working(message: str) -> Iterator[None]:
+    """A spinner on a terminal, and one line in a log."""
+    if console.is_terminal:
+        with console.status(Text(message)):
+            yield
+    else:
+        console.print(message)
+        yield

@@ -1,0 +1,20 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def smol_url():
+    """The root URL of a real server with its default model, SmolLM2-135M-Instruct."""
+    from support.server import serve
+
+    with serve() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Public data and specifications that lie beside the checkout."""
+    from support.server import SHARED
+
+    if not SHARED.is_dir():
+        pytest.skip("needs the ../shared folder")
+    return SHARED

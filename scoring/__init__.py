@@ -1,0 +1,1 @@
+"""Scoring texts and files from Python, with no server."""

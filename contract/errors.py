@@ -50,6 +50,15 @@ class LoadError(LogprobeError):
     """A backend could not be started."""
 
 
+class OptionError(LoadError):
+    """An option of a backend is at fault. `reason` follows its name, however that is spelled."""
+
+    def __init__(self, option: str, reason: str) -> None:
+        super().__init__(f"'{option}' {reason}")
+        self.option = option
+        self.reason = reason
+
+
 def first_sentence(error: BaseException) -> str:
     """The gist of a library's long message."""
     return re.split(r"(?<=\.)\s|\n", str(error).strip())[0].rstrip(".") + "."

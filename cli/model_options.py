@@ -1,0 +1,86 @@
+"""The flags that say how to load a model, for every command that loads one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from logprobe.contract import LoadError
+from logprobe.contract.errors import OptionError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_HELP = "A hub id, a folder, a GGUF file, or the URL of a server."
+
+_ANY, _TORCH, _GGUF = "Model", "Model: transformers", "Model: GGUF"
+
+
+def _flag(kind: Any, panel: str, text: str, least: float | None = None) -> Any:
+    option = typer.Option(help=text, min=least, rich_help_panel=panel, show_default=False)
+    return Annotated[kind | None, option]
+
+
+# None has a default here: a flag that was not given is not passed, so the backend's own holds.
+FLAGS: dict[str, Any] = {
+    "backend": _flag(str, _ANY, "One of `logprobe backends`, where the model does not tell."),
+    "max_model_len": _flag(int, _ANY, "The context in tokens, if less than the model's.", 2),
+    "cache_gb": _flag(
+        float, _ANY, "The prefix cache: by default 4, or 80% of a GPU's free memory.", 0
+    ),
+    "dtype": _flag(
+        str,
+        _TORCH,
+        "float32, bfloat16, float16, or auto: float32 on the CPU and the stored type on a GPU.",
+    ),
+    "device": _flag(str, _TORCH, "auto, cpu, cuda or cuda:N."),
+    "threads": _flag(int, _GGUF, "How many CPU threads llama.cpp uses.", 1),
+    "gpu_layers": _flag(int, _GGUF, "How many layers go to the GPU; -1 for all.", -1),
+    "kv_type": _flag(str, _GGUF, "The type of the KV cache, such as f32 or f16."),
+}
+_OTHERS = _flag(list[str], _ANY, "KEY=VALUE: an option of a plugin's own. May be repeated.")
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the model's flags in the place of a command's keyword `options`.
+
+    The command gets those that were given, as a dict for `load_backend(model, **options)`.
+    """
+    hints = typing.get_type_hints(command, include_extras=True)
+    own = [
+        parameter.replace(annotation=hints[name])
+        for name, parameter in inspect.signature(command).parameters.items()
+        if name != "options"
+    ]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in (FLAGS | {"option": _OTHERS}).items()
+    ]
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        options = {name: value for name in FLAGS if (value := arguments.pop(name)) is not None}
+        for pair in arguments.pop("option") or ():
+            key, equals, value = pair.partition("=")
+            key = key.replace("-", "_")
+            if not equals or not key.isidentifier() or key == "model":
+                raise LoadError(f"--option takes KEY=VALUE, not '{pair}'.")
+            if key in FLAGS:
+                raise LoadError(f"Give '{key}' as {flag_name(key)}, not through --option.")
+            options[key] = value
+        try:
+            command(**arguments, options=options)
+        except OptionError as error:
+            raise LoadError(f"{flag_name(error.option)} {error.reason}") from error
+
+    with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in own + added}
+    return with_flags
+
+
+def flag_name(option: str) -> str:
+    """How a backend's option is written on the command line."""
+    return f"--{option.replace('_', '-')}" if option in FLAGS else f"--option {option}"

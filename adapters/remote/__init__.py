@@ -1,0 +1,1 @@
+"""Proxies: other servers as backends, over HTTP and without torch."""

@@ -97,6 +97,7 @@ class TokenBackend(Backend):
             end_ids=own_ends.union(job.sampling.stop_token_ids),
             logprobs=job.logprobs,
             prompt_logprobs=job.prompt_logprobs,
+            score_from=job.score_from,
         )
 
     def _reply_limit(self, job: Job, prompt_tokens: int) -> int:

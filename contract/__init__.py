@@ -13,6 +13,7 @@ from logprobe.contract.errors import (
 from logprobe.contract.events import Event, Finished, FinishReason, Generated, Started
 from logprobe.contract.jobs import (
     ChatPrompt,
+    Image,
     Job,
     Message,
     Mode,
@@ -36,6 +37,7 @@ __all__ = [
     "FinishReason",
     "Finished",
     "Generated",
+    "Image",
     "Job",
     "LoadError",
     "LogprobeError",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import get_args
 
 from logprobe.contract.errors import RequestError, UnsupportedError
-from logprobe.contract.jobs import ChatPrompt, Job, Mode, Readout, Sampling, TokenPrompt
+from logprobe.contract.jobs import ChatPrompt, Job, Mode, Readout, Sampling, TokenPrompt, images_of
 
 _NEUTRAL = Sampling()
 
@@ -22,6 +22,7 @@ class Capabilities:
     """The largest k, where it is less than the vocabulary."""
     chat: bool = True
     completions: bool = True
+    images: bool = False
     token_ids: bool = True
     """Ids are the model's own, in prompts and in events."""
     prompt_logprobs: bool = True
@@ -56,7 +57,18 @@ class Capabilities:
                 known = "are never negative" if size is None else f"run from 0 to {size - 1}"
                 raise RequestError(f"There is no token {token}: ids {known}.", param=param)
 
+    def check_images(self, param: str) -> None:
+        """Raises an `UnsupportedError` for `param` unless the model takes images."""
+        if not self.images:
+            raise UnsupportedError(
+                "This model does not take images, so 'image_url' parts cannot be served.",
+                param=param,
+                code="unsupported_value",
+            )
+
     def _check_prompt(self, job: Job) -> None:
+        if images_of(job.prompt):
+            self.check_images("prompt")
         if isinstance(job.prompt, ChatPrompt):
             if not self.chat:
                 raise UnsupportedError(

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Mode = Literal["raw_logprobs", "scaled_logprobs", "processed_logprobs", "raw_logits"]
+
+
+@dataclass(frozen=True)
+class Image:
+    """The bytes of an image file. "low" asks the model not to split it into tiles."""
+
+    data: bytes = field(repr=False)
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -19,18 +27,31 @@ class TextPrompt:
 
 @dataclass(frozen=True)
 class TokenPrompt:
-    """Ids, which run as given."""
+    """Ids, which run as given. They hold the placeholders of `images`, as `tokenize` gave them."""
 
     ids: tuple[int, ...]
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
 class Message:
-    """One turn of a chat."""
+    """One turn of a chat.
+
+    Where it holds images, `parts` are its texts and images in order, and `content` the text alone.
+    """
 
     role: str
     content: str
     name: str | None = None
+    parts: tuple[str | Image, ...] = ()
+
+    def extended(self, text: str) -> Message:
+        """This message with `text` at its end."""
+        parts = self.parts
+        if parts:
+            last = parts[-1]
+            parts = (*parts[:-1], last + text) if isinstance(last, str) else (*parts, text)
+        return replace(self, content=self.content + text, parts=parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +67,14 @@ class ChatPrompt:
 
 
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
+
+
+def images_of(prompt: Prompt) -> tuple[Image, ...]:
+    """In the order in which the prompt shows them."""
+    if isinstance(prompt, ChatPrompt):
+        parts = (part for message in prompt.messages for part in message.parts)
+        return tuple(part for part in parts if isinstance(part, Image))
+    return prompt.images if isinstance(prompt, TokenPrompt) else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +113,8 @@ class Job:
 
     `max_tokens` is 0 to score alone, and None to go on until the context is full. `logprobs`
     reads the rows of new tokens and `prompt_logprobs` those of the prompt. `echo` asks for the
-    offsets of the prompt's tokens.
+    offsets of the prompt's tokens. Nobody reads the scores of the prompt's tokens before index
+    `score_from`, so a backend may leave them out.
     """
 
     prompt: Prompt
@@ -94,3 +124,4 @@ class Job:
     logprobs: Readout | None = None
     prompt_logprobs: Readout | None = None
     echo: bool = False
+    score_from: int = 1

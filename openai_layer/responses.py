@@ -140,6 +140,7 @@ class ModelCapabilities(Reply):
     max_logprobs: int | None
     chat: bool
     completions: bool
+    images: bool
     token_ids: bool
     prompt_logprobs: bool
     logprob_token_ids: bool

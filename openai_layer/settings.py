@@ -13,6 +13,8 @@ class Settings:
     """The most alternatives that a request may ask for. -1 allows the whole vocabulary."""
     ignore_unknown_fields: bool = False
     """Log an unknown field and go on. A known field that cannot be served is still refused."""
+    allow_image_hosts: tuple[str, ...] = ()
+    """The hosts that images may be fetched from: `host` on the usual ports, or `host:port`."""
 
     def __post_init__(self) -> None:
         if self.max_logprobs < -1:

@@ -1,0 +1,40 @@
+"""Each part runs with only its own dependencies, and the wheel holds all of them."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+WEB = ["pydantic", "fastapi", "starlette", "httpx"]
+TORCH = ["torch", "transformers"]
+
+
+@pytest.mark.parametrize(
+    ("module", "blocked"),
+    [
+        ("engine_local", WEB + TORCH),
+        ("engine_local.pytorch", ["pydantic", "fastapi"]),
+        ("openai_layer", TORCH),
+        ("adapters", TORCH),
+        ("conformance", TORCH),
+        ("scoring", TORCH),
+        ("cli.main", TORCH),
+    ],
+)
+def test_a_package_imports_without_what_it_does_not_need(module, blocked):
+    program = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import logprobe.{module}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_package_is_listed_for_the_wheel():
+    found = {
+        ".".join(("logprobe", *path.parent.relative_to(ROOT).parts))
+        for marker in ROOT.glob("*/py.typed")
+        for path in marker.parent.rglob("*.py")
+    }
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert found == set(project["tool"]["setuptools"]["packages"])

@@ -1,0 +1,64 @@
+"""What `logprobe score` says while it works: a bar on a terminal, and a few lines in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from rich import progress as bars
+
+from logprobe.cli.console import console
+from logprobe.scoring.files import FileRun, OnRow
+from logprobe.scoring.resume import Progress, resume_path
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def show_progress(run: FileRun, start: Progress) -> Iterator[OnRow]:
+    if start.rows:
+        console.print(f"Resuming after row {start.rows:,} of {run.rows:,}.")
+    # Rows that go to the terminal are their own progress, and would tear a bar.
+    rows_show = run.output is None and sys.stdout.isatty()
+    has_bar = console.is_terminal and not rows_show
+    bar = bars.Progress(
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("rows"),
+        bars.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=300,
+    )
+    task = bar.add_task("", total=run.rows, completed=start.rows)
+    now = start
+    began = said = time.monotonic()
+
+    def on_row(progress: Progress, problem: str | None) -> None:
+        nonlocal now, said
+        now = progress
+        if problem:
+            console.print(problem)
+        if has_bar:
+            bar.update(task, completed=progress.rows)
+        elif not rows_show and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+            said = time.monotonic()
+            console.print(f"{progress.rows:,} of {run.rows:,} rows")
+
+    try:
+        with bar if has_bar else nullcontext():
+            yield on_row
+    except BaseException:
+        if run.output is not None and now.rows and resume_path(run.output).exists():
+            again = "without --overwrite" if run.overwrite else "again"
+            console.print(f"Stopped after row {now.rows:,}. Run the command {again} to resume.")
+        raise
+    bad = f"; {now.bad_rows:,} could not be scored" if now.bad_rows else ""
+    seconds = time.monotonic() - began
+    console.print(
+        f"Scored {now.rows - now.bad_rows:,} of {now.rows:,} rows in {seconds:.1f} s{bad}."
+    )

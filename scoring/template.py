@@ -1,0 +1,22 @@
+"""A prompt with places for a row's columns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+LABELS = "labels"
+
+# Braces around a quote, a colon or a line break are JSON or code, and stay as they are.
+_PLACE = re.compile(r"""\{(\{[^{}"':\n]+\})\}|\{([^{}"':\n]+)\}""")
+
+
+def columns_in(template: str) -> tuple[str, ...]:
+    """The names that `template` has in braces, but for `labels`, each once."""
+    names = (found[2] for found in _PLACE.finditer(template))
+    return tuple(dict.fromkeys(name for name in names if name and name != LABELS))
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that braces within a value are text. `{{name}}` gives `{name}`."""
+    return _PLACE.sub(lambda found: found[1] or values[found[2]], template)

@@ -1,0 +1,60 @@
+"""Turns a step of the engine into the branches that llama.cpp must compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from logprobe.adapters.llamacpp.sequences import Prefix
+from logprobe.contract.rows import Ints
+from logprobe.engine_local.runner import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """The tokens `ids`, at the slots `path`, to be computed from the end of `prefix` on."""
+
+    path: Ints
+    ids: Ints
+    prefix: Prefix
+
+    @property
+    def slots(self) -> list[int]:
+        return list(self.path[self.prefix.length :].tolist())
+
+
+def plan_branches(
+    step: Step, unread: Collection[int], longest_prefix: Callable[[Ints], Prefix]
+) -> list[Branch]:
+    """Branches that cover the step's new nodes and the `unread` slots of its reads.
+
+    llama.cpp gives logits only for a token that it computes, so reading an old node means
+    computing it again. Branches that have a node in common start from the same prefix, as
+    llama.cpp demands of sequences that share a token of a batch.
+    """
+    needs: list[Branch] = []
+    read_to = set()
+    for read in step.reads:
+        slots = read.path[read.positions].tolist()
+        wanted = [p for p, s in zip(read.positions.tolist(), slots, strict=True) if s in unread]
+        if wanted:
+            end, prefix = max(wanted) + 1, longest_prefix(read.ids[: min(wanted)])
+            needs.append(Branch(read.path[:end], read.ids[:end], prefix))
+            read_to.add(int(read.path[end - 1]))
+    for segment in step.segments:
+        if int(segment.path[-1]) not in read_to:
+            prefix = longest_prefix(segment.ids)
+            if prefix.length < len(segment.ids):
+                needs.append(Branch(segment.path, segment.ids, prefix))
+
+    starts: dict[int, Prefix] = {}  # by slot
+    inner: set[int] = set()
+    branches: dict[int, Branch] = {}  # by last slot
+    for branch in sorted(needs, key=lambda branch: branch.prefix.length):
+        if shared := starts.get(int(branch.path[branch.prefix.length])):
+            branch = replace(branch, prefix=shared)
+        slots = branch.slots
+        starts.update(dict.fromkeys(slots, branch.prefix))
+        inner.update(slots[:-1])
+        branches[slots[-1]] = branch
+    return [branch for last, branch in branches.items() if last not in inner]

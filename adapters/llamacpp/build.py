@@ -1,0 +1,119 @@
+"""Sizes the cache, and chooses the fastest runner that gives a model's own numbers."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from logprobe.adapters.llamacpp.context import KV_TYPES, MOST_SEQUENCES, Compute, Context, Entry
+from logprobe.adapters.llamacpp.model import Model
+from logprobe.adapters.llamacpp.runner import LlamaRunner
+from logprobe.contract import LoadError, ModelError
+from logprobe.contract.rows import Floats
+from logprobe.engine_local.arrays import Arrays
+from logprobe.engine_local.budget import Budget, Room
+from logprobe.engine_local.probe import Reference, row_errors
+
+_log = logging.getLogger("logprobe.engine")
+
+_FLOAT32_WORST_ROW = 1e-3
+_ROUNDED_MEAN_ROW = 0.15
+_SPARE_CELLS = 2**15
+"""By default, beyond one context. llama.cpp takes their memory at once, used or not."""
+_SPARE_DENSE_CELLS = 2**13
+"""Likewise, where idle cells slow every token and are soon dropped."""
+_MOST_STATES = 32
+
+
+@dataclass(frozen=True)
+class _Footprint:
+    """The bytes that the cache needs for each token, and for each sequence whatever its length."""
+
+    token: int
+    sequence: int
+
+
+def build_runner(
+    model: Model,
+    *,
+    threads: int | None = None,
+    kv_type: str = "auto",
+    max_model_len: int | None = None,
+    cache_gb: float | None = None,
+) -> LlamaRunner:
+    """A runner that has been checked against plain decoding. Raises `LoadError`."""
+    if kv_type == "auto":
+        kv_type = "f32" if model.float32 else "f16"
+    if kv_type not in KV_TYPES:
+        raise LoadError(f"--kv-type is one of auto, {', '.join(KV_TYPES)}, and not '{kv_type}'.")
+    compute = Compute(threads or _default_threads(), kv_type)
+    budget = Budget.plan(model.short_rope_length or model.trained_length, max_model_len, cache_gb)
+    exact = model.float32 and compute.dense and not model.on_gpu
+    try:
+        with closing(Context(model, compute, cells=0, sequences=1)) as plain:
+            footprint = _measure(plain)
+            room = _room(plain, budget.room(footprint.token), by_default=cache_gb is None)
+            reference = functools.cache(functools.partial(_plain_logprobs, plain))
+            for shares in (False,) if model.recurrent else (True, False):
+                sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
+                context = Context(model, compute, cells=room.slots, sequences=sequences)
+                runner = LlamaRunner(context, room, shares=shares)
+                if (fault := _fault(runner, reference, exact)) is None:
+                    return runner
+                runner.close()
+                if shares:
+                    _log.warning("The prefix tree cannot serve '%s': %s", model.name, fault)
+    except ModelError as error:
+        fault = error.message
+    raise LoadError(f"'{model.name}' does not score as a causal language model. {fault}")
+
+
+def _fault(runner: LlamaRunner, reference: Reference, exact: bool) -> str | None:
+    try:
+        errors = row_errors(runner, reference)
+    except ModelError as failure:
+        return failure.message
+    error = errors.max(initial=0) if exact else errors.mean()
+    if error <= (_FLOAT32_WORST_ROW if exact else _ROUNDED_MEAN_ROW):
+        return None
+    return f"Its scores were off by {error:.2g}."
+
+
+def _plain_logprobs(context: Context, ids: tuple[int, ...]) -> Floats:
+    context.drop(0)
+    logits = context.decode([Entry(token, i, (0,), True) for i, token in enumerate(ids)])
+    logprobs: Floats = Arrays().log_softmax(logits)
+    return logprobs
+
+
+def _measure(context: Context) -> _Footprint:
+    """Asks llama.cpp, since every architecture has a rule of its own."""
+    sizes = []
+    for position in range(2):
+        context.decode([Entry(0, position, (0,), False)])
+        sizes.append(context.state_bytes(0))
+    return _Footprint(token=sizes[1] - sizes[0], sequence=2 * sizes[0] - sizes[1])
+
+
+def _room(context: Context, room: Room, *, by_default: bool) -> Room:
+    slots = min(room.slots, context.model.short_rope_length or room.slots)
+    if by_default:
+        spare = _SPARE_DENSE_CELLS if context.compute.dense else _SPARE_CELLS
+        slots = min(slots, room.context_length + spare)
+    return replace(room, slots=slots)
+
+
+def _states(budget: Budget, footprint: _Footprint) -> int:
+    """How many sequences the plain path keeps. A recurrent state can take a hundred megabytes."""
+    return min(max(2, budget.cache_bytes // 4 // max(1, footprint.sequence)), _MOST_STATES)
+
+
+def _default_threads() -> int:
+    if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(setting):
+        return int(setting)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two threads on one core only contend for it, and larger machines mostly have two a core.
+    return cpus if cpus <= 4 else max(4, cpus // 2)

@@ -1,0 +1,88 @@
+"""Renders a chat template as transformers would, since that is what templates are written for."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from logprobe.contract import RequestError
+from logprobe.contract.errors import first_sentence
+
+_RESERVED = ("add_generation_prompt", "continue_final_message", "messages", "tools")
+
+
+def render(
+    template: str,
+    messages: Sequence[Mapping[str, Any]],
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    variables: Mapping[str, Any],
+) -> str:
+    """Raises `RequestError`."""
+    if taken := next((name for name in _RESERVED if name in variables), None):
+        raise RequestError(
+            f"'{taken}' cannot be set as a template variable.", param="chat_template_kwargs"
+        )
+    mark = secrets.token_hex(12)
+    try:
+        if continue_final_message:
+            # The space after the mark shows whether the template trims a message's end.
+            last = {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}
+            messages = [*messages[:-1], last]
+        text = _compile(template).render(
+            {"tools": None, "documents": None, **variables},
+            messages=list(messages),
+            add_generation_prompt=add_generation_prompt,
+        )
+        if not continue_final_message:
+            return text
+        before, found, after = text.rpartition(mark)
+        if not found:
+            raise TemplateError("It leaves out the last message, which so cannot be continued.")
+        return before if after.startswith(" ") else before.rstrip()
+    except Exception as error:  # a template is a program, and may raise anything
+        raise RequestError(
+            f"The model's chat template refused the messages: {first_sentence(error)}",
+            param="prompt",
+        ) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+@lru_cache(maxsize=16)
+def _compile(template: str) -> Template:
+    # The template comes with a downloaded file, so it gets no way to the interpreter.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,65 @@
+"""From a model's name to a backend. This module can be imported without the bindings."""
+
+from __future__ import annotations
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from logprobe.adapters.extras import require
+from logprobe.adapters.token_backend import TokenBackend
+from logprobe.contract import LoadError
+from logprobe.contract.errors import first_sentence
+from logprobe.engine_local import Engine, EngineModel
+
+BINDINGS = "0.3.38"
+"""llama.cpp's structs and its cache's rules change between releases, so one is supported."""
+
+_ON_HUB = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+):(?P<file>.+)")
+_SPLIT = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+def load_llamacpp(
+    model: str,
+    *,
+    threads: int | None = None,
+    gpu_layers: int = -1,
+    kv_type: str = "auto",
+    max_model_len: int | None = None,
+    cache_gb: float | None = None,
+) -> TokenBackend:
+    """Loads a GGUF file by its path, or as `owner/repo:file.gguf`. Raises `LoadError`."""
+    require("llamacpp", "llama_cpp", "jinja2", "huggingface_hub")
+    if (found := version("llama-cpp-python")) != BINDINGS:
+        raise LoadError(
+            f"This needs llama-cpp-python {BINDINGS}, not {found}: "
+            f"run pip install llama-cpp-python=={BINDINGS}."
+        )
+    from logprobe.adapters.llamacpp.build import build_runner
+    from logprobe.adapters.llamacpp.model import Model
+    from logprobe.adapters.llamacpp.tokenizer import GGUFTokenizer
+
+    weights = Model(_locate(model), gpu_layers=gpu_layers)
+    tokenizer = GGUFTokenizer(weights)
+    runner = build_runner(
+        weights, threads=threads, kv_type=kv_type, max_model_len=max_model_len, cache_gb=cache_gb
+    )
+    return TokenBackend(EngineModel(Engine(runner)), tokenizer)
+
+
+def _locate(model: str) -> Path:
+    path, on_hub = Path(model).expanduser(), _ON_HUB.fullmatch(model)
+    if on_hub is None or path.exists():
+        return path
+    from huggingface_hub import hf_hub_download
+
+    files = [on_hub["file"]]
+    if split := _SPLIT.fullmatch(files[0]):
+        # llama.cpp is given the first part, and looks for the others beside it.
+        parts = range(1, max(1, int(split["count"])) + 1)
+        files = [f"{split['stem']}-{part:05}-of-{split['count']}.gguf" for part in parts]
+    try:
+        paths = [hf_hub_download(on_hub["repo"], file) for file in files]
+    except Exception as error:
+        raise LoadError(f"Cannot download '{model}': {first_sentence(error)}") from error
+    return Path(paths[0])

@@ -1,0 +1,85 @@
+"""A GGUF file's weights and metadata, as llama.cpp has loaded them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+
+import llama_cpp
+
+from logprobe.adapters.llamacpp.log import cause, collecting_errors
+from logprobe.contract import LoadError
+
+_DAMAGE = ("failed to read", "file bounds", "end of file", "exceeds remaining")
+"""What llama.cpp's reader says when a file ends too soon."""
+
+
+class Model:
+    """Freed once no context or tokenizer refers to it. Raises `LoadError`."""
+
+    def __init__(self, path: Path, *, gpu_layers: int = -1) -> None:
+        self.name = str(path)
+        _check_magic(path)
+        llama_cpp.llama_backend_init()
+        options = llama_cpp.llama_model_default_params()
+        options.n_gpu_layers = gpu_layers
+        with collecting_errors() as errors:
+            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), options)
+        if not handle:
+            if any(phrase in error for error in errors for phrase in _DAMAGE):
+                raise LoadError(f"'{path}' is cut short or damaged: download or write it again.")
+            raise LoadError(f"llama.cpp cannot load '{path}': {cause(errors)}.")
+        self.handle = handle
+        weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
+        vocab = llama_cpp.llama_model_get_vocab(handle)
+        if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise LoadError(f"'{path}' holds no vocabulary.")
+        self.vocab = vocab
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        if (
+            llama_cpp.llama_model_has_encoder(handle)
+            or llama_cpp.llama_model_is_diffusion(handle)
+            or self._setting("attention.causal") == "false"
+        ):
+            raise LoadError(f"'{path}' is not a causal language model.")
+        self.on_gpu: bool = gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+        self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
+            handle
+        ) or llama_cpp.llama_model_is_hybrid(handle)
+        """Some layer folds the past into a state, which cannot be cut back to a prefix."""
+        self.window: int = llama_cpp.llama_model_n_swa(handle)
+        """The sliding window of the layers that have one, or 0."""
+        weights = llama_cpp.llama_model_n_params(handle)
+        self.float32: bool = llama_cpp.llama_model_size(handle) >= 4 * weights
+
+    @property
+    def trained_length(self) -> int | None:
+        return llama_cpp.llama_model_n_ctx_train(self.handle) or None
+
+    @property
+    def short_rope_length(self) -> int | None:
+        """For LongRoPE, the cache size above which llama.cpp rescales every position."""
+        length = self._setting("rope.scaling.original_context_length")
+        if length is None or self._setting("rope.scaling.type") not in (None, "longrope"):
+            return None
+        return int(length) or None
+
+    def _setting(self, name: str) -> str | None:
+        return self._metadata(f"{self._metadata('general.architecture')}.{name}")
+
+    def _metadata(self, key: str) -> str | None:
+        value = ctypes.create_string_buffer(256)
+        size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
+        return None if size < 0 else value.value.decode(errors="replace")
+
+
+def _check_magic(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise LoadError(f"Cannot read '{path}': {error.strerror}.") from error
+    if magic != b"GGUF":
+        raise LoadError(f"'{path}' is not a GGUF file.")

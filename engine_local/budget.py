@@ -1,0 +1,63 @@
+"""How long a context is, and how many nodes the cache holds, for any kind of model."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from logprobe.contract import LoadError
+from logprobe.engine_local.tree import HOST_BYTES_PER_SLOT
+
+_log = logging.getLogger("logprobe.engine")
+
+DEFAULT_CACHE_GB = 4.0
+_MOST_SLOTS = 2**21
+_UNSTATED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Room:
+    context_length: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`firm` says that the user chose `context_length`, so it must not be shortened.
+
+    A `cache_bytes` of 0 asks for the least that serves, which is room for one context.
+    """
+
+    context_length: int
+    firm: bool
+    cache_bytes: int
+
+    @classmethod
+    def plan(cls, limit: int | None, max_model_len: int | None, cache_gb: float | None) -> Budget:
+        """From the model's longest context, if it states one, and the user's two options."""
+        if max_model_len is not None and limit is not None and max_model_len > limit:
+            raise LoadError(
+                f"--max-model-len is {max_model_len}, but this model allows only {limit}."
+            )
+        cache_bytes = int((DEFAULT_CACHE_GB if cache_gb is None else cache_gb) * 2**30)
+        context = max_model_len or limit or _UNSTATED_CONTEXT
+        return cls(context, max_model_len is not None, cache_bytes)
+
+    def room(self, bytes_per_slot: int) -> Room:
+        bytes_per_slot += HOST_BYTES_PER_SLOT
+        most = max(_MOST_SLOTS, self.context_length) if self.cache_bytes else self.context_length
+        # A model's own context may be far longer than memory allows, so the least has a bound too.
+        bound = most * bytes_per_slot if self.firm else int(DEFAULT_CACHE_GB * 2**30)
+        slots = min((self.cache_bytes or bound) // bytes_per_slot, most)
+        if slots >= self.context_length:
+            return Room(self.context_length, slots)
+        needed = f"{self.context_length * bytes_per_slot / 2**30:.3g}"
+        if self.firm or slots < 2:
+            raise LoadError(
+                f"A context of {self.context_length} tokens needs a cache of {needed} GB: "
+                "raise --cache-gb or lower --max-model-len."
+            )
+        _log.warning(
+            "The context is cut to %d tokens; all of it needs --cache-gb %s.", slots, needed
+        )
+        return Room(slots, slots)

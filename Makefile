@@ -29,5 +29,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch,dev]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,dev]'
 	touch $@ .venv/.serve

@@ -8,11 +8,15 @@ from typing import Annotated
 
 import typer
 
+from logprobe.cli.backends import backends
+from logprobe.cli.score import score
 from logprobe.cli.serve import serve
 from logprobe.contract import LogprobeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(score)
+app.command()(backends)
 
 
 def _show_version(asked: bool) -> None:

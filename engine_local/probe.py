@@ -15,6 +15,13 @@ Reference = Callable[[tuple[int, ...]], Floats]
 """From ids to the logprobs after each of them, [len(ids), vocab]."""
 
 _NEW_TOKENS = 3
+_FLOAT32_WORST_ROW = 1e-3
+_ROUNDED_MEAN_ROW = 0.15
+"""With fewer bits one row can be far off by rounding alone, as when another expert is chosen."""
+
+
+class UnfitError(Exception):
+    """A runner cannot give this model's numbers. The message completes "X cannot serve Y: "."""
 
 
 def row_errors(runner: Runner, reference: Reference) -> Floats:
@@ -49,3 +56,9 @@ def row_errors(runner: Runner, reference: Reference) -> Floats:
             expected = np.take_along_axis(plain, rows.top_ids, axis=1)
             errors.append(np.abs(rows.top_logprobs - expected).mean(axis=1))
     return np.concatenate(errors)
+
+
+def misfit(errors: Floats, *, exact: bool) -> float | None:
+    """The error, if it is more than rounding explains. `exact` means float32 throughout."""
+    error = float(errors.max(initial=0) if exact else errors.mean())
+    return None if error <= (_FLOAT32_WORST_ROW if exact else _ROUNDED_MEAN_ROW) else error

@@ -12,6 +12,7 @@ from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import EnvelopeRoute, no_such_route, wrong_method
 from logprobe.openai_layer.responses import ErrorReply
 from logprobe.openai_layer.routes_generation import add_generation_routes
+from logprobe.openai_layer.routes_llamacpp import add_llamacpp_routes
 from logprobe.openai_layer.routes_models import add_model_routes
 from logprobe.openai_layer.routes_tokenizer import add_tokenizer_routes
 from logprobe.openai_layer.settings import Settings
@@ -31,6 +32,7 @@ def create_router(backends: Mapping[str, Backend], settings: Settings | None = N
         },
     )
     add_generation_routes(router, catalog)
+    add_llamacpp_routes(router, catalog)
     add_model_routes(router, catalog)
     add_tokenizer_routes(router, catalog)
     return router

@@ -13,24 +13,22 @@ import torch
 
 from logprobe.contract import LoadError
 from logprobe.contract.rows import Floats
-from logprobe.engine_local.probe import Reference, row_errors
-from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
+from logprobe.engine_local.native.decoder import NativeRunner
+from logprobe.engine_local.probe import UnfitError, misfit, row_errors
+from logprobe.engine_local.pytorch.llama_weights import is_llama, read_llama
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_runner import PlainRunner
 from logprobe.engine_local.pytorch.sizing import plan_budget
-from logprobe.engine_local.pytorch.tree_runner import TreeRunner, UnfitError
+from logprobe.engine_local.pytorch.tree_runner import TreeRunner, _survey
+from logprobe.engine_local.runner import Runner
 
 _log = logging.getLogger("logprobe.engine")
-
-_FLOAT32_WORST_ROW = 1e-3
-_HALF_MEAN_ROW = 0.15
-"""In 16 bits one row can be far off by rounding alone, as when another expert is chosen."""
 
 
 @torch.inference_mode()
 def build_runner(
     model: Any, *, max_model_len: int | None = None, cache_gb: float | None = None
-) -> HiddenRunner:
+) -> Runner:
     """A checked runner for a transformers causal model, which it takes over. Raises `LoadError`."""
     model.eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -46,30 +44,39 @@ def build_runner(
             logits = model(input_ids=batch, use_cache=False).logits[0]
         return np.asarray(logits.float().log_softmax(dim=-1).cpu())
 
-    candidates: dict[str, Callable[[], HiddenRunner]] = {
+    def native() -> Runner:
+        with _attention(model, "logprobe_tree"):
+            windows = [shape.window for shape in _survey(network, budget.context_length)]
+        weights = read_llama(model, windows, budget.context_length, lambda t: t.detach().numpy())
+        return NativeRunner(weights, budget, torch.get_num_threads())
+
+    candidates: dict[str, Callable[[], Runner]] = {}
+    if is_llama(model) and (model.device.type, model.dtype) == ("cpu", torch.float32):
+        candidates["The CPU kernels"] = native
+    candidates |= {
         "The prefix tree": lambda: TreeRunner(network, budget),
         "The model's own cache": lambda: PlainRunner(network, budget, keep_state=True),
         "A plain forward": lambda: PlainRunner(network, budget, keep_state=False),
     }
     for name, make in candidates.items():
         try:
-            return _checked(make(), reference)
+            runner = make()
+            require_close(row_errors(runner, reference), model.dtype)
+            return runner
         except LoadError:
             raise
         except Exception as error:
-            reason = str(error) if isinstance(error, UnfitError) else f"it fails with {error!r}"
+            reason = (
+                str(error) if type(error).__name__ == "UnfitError" else f"it fails with {error!r}"
+            )
             _log.warning("%s cannot serve %s: %s.", name, type(model).__name__, reason)
         _switch(model, own_attention)
     raise LoadError(f"{type(model).__name__} does not score as a causal language model: {reason}.")
 
 
-def _checked(runner: HiddenRunner, reference: Reference) -> HiddenRunner:
-    errors = row_errors(runner, reference)
-    exact = runner.network.dtype == torch.float32
-    error = errors.max(initial=0) if exact else errors.mean()
-    if not error <= (_FLOAT32_WORST_ROW if exact else _HALF_MEAN_ROW):
+def require_close(errors: Floats, dtype: torch.dtype) -> None:
+    if (error := misfit(errors, exact=dtype == torch.float32)) is not None:
         raise UnfitError(f"its scores were off by {error:.2g}")
-    return runner
 
 
 @contextmanager

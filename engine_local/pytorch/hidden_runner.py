@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe.contract import ModelError
 from logprobe.contract.rows import Ints
+from logprobe.engine_local.packing import not_finite, wanted_slots
 from logprobe.engine_local.pytorch.arrays import arrays_for
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.sizing import Room
@@ -45,18 +45,15 @@ class HiddenRunner(Runner):
     def run(self, step: Step) -> Iterator[tuple[Ints, Tensor]]:
         if step.segments:
             self._compute(step.segments)
-        if step.reads:
-            wanted = np.concatenate([read.path[read.positions] for read in step.reads])
-            for slots in np.array_split(wanted, -(-len(wanted) // self.head_rows)):
-                yield slots, self._logits(slots)
+        for slots in wanted_slots(step, self.head_rows):
+            yield slots, self._logits(slots)
 
     @torch.inference_mode()
     def _compute(self, segments: Sequence[Segment]) -> None:
         slots = self.arrays.put(np.concatenate([s.path[s.start :] for s in segments]))
         hidden = self.forward(segments, slots)
-        # Caught here, a NaN is never published, even for a node whose row nobody reads yet.
         if not hidden.isfinite().all():
-            raise ModelError("The model gave values that are NaN or infinite.")
+            raise not_finite()
         self._hidden[slots] = hidden
 
     @torch.inference_mode()

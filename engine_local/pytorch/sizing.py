@@ -1,65 +1,22 @@
-"""How long a context is, and how many nodes the cache holds."""
+"""How long a transformers model's context is, and how much memory its cache may take."""
 
 from __future__ import annotations
 
-import logging
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from logprobe.contract import LoadError
-from logprobe.engine_local.tree import HOST_BYTES_PER_SLOT
+from logprobe.engine_local.budget import Budget, Room
 
-_log = logging.getLogger("logprobe.engine")
+__all__ = ["Budget", "Room", "plan_budget"]
 
-_CPU_CACHE_GB = 4.0
 _GPU_SHARE = 0.8
-_MOST_SLOTS = 2**21
-_UNSTATED_CONTEXT = 2048
-
-
-@dataclass(frozen=True)
-class Room:
-    context_length: int
-    slots: int
-
-
-@dataclass(frozen=True)
-class Budget:
-    """`firm` says that the user chose `context_length`, so it must not be shortened."""
-
-    context_length: int
-    firm: bool
-    cache_bytes: int
-
-    def room(self, bytes_per_slot: int) -> Room:
-        bytes_per_slot += HOST_BYTES_PER_SLOT
-        slots = min(self.cache_bytes // bytes_per_slot, max(_MOST_SLOTS, self.context_length))
-        if slots >= self.context_length:
-            return Room(self.context_length, slots)
-        needed = f"{self.context_length * bytes_per_slot / 2**30:.3g} GB"
-        if self.firm or slots < 2:
-            raise LoadError(
-                f"A context of {self.context_length} tokens needs a cache of {needed}: "
-                "raise --cache-gb or lower --max-model-len."
-            )
-        _log.warning(
-            "The context is cut to %d tokens; all of it needs --cache-gb %s.", slots, needed
-        )
-        return Room(slots, slots)
 
 
 def plan_budget(model: Any, max_model_len: int | None, cache_gb: float | None) -> Budget:
-    limit = _longest_context(model.config.get_text_config())
-    if max_model_len is not None and limit is not None and max_model_len > limit:
-        raise LoadError(f"--max-model-len is {max_model_len}, but this model allows only {limit}.")
     if cache_gb is None and model.device.type == "cuda":
-        cache_bytes = _GPU_SHARE * torch.cuda.mem_get_info(model.device)[0]
-    else:
-        cache_bytes = (_CPU_CACHE_GB if cache_gb is None else cache_gb) * 2**30
-    context = max_model_len or limit or _UNSTATED_CONTEXT
-    return Budget(context, max_model_len is not None, int(cache_bytes))
+        cache_gb = _GPU_SHARE * torch.cuda.mem_get_info(model.device)[0] / 2**30
+    return Budget.plan(_longest_context(model.config.get_text_config()), max_model_len, cache_gb)
 
 
 def _longest_context(config: Any) -> int | None:

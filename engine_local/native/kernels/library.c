@@ -1,0 +1,2 @@
+#include "decoder.h"
+#include "rows.h"

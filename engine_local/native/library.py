@@ -1,0 +1,94 @@
+"""Compiles the kernels for this processor, once, and calls them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logprobe.engine_local.probe import UnfitError
+
+_SOURCES = Path(__file__).with_name("kernels")
+# No -ffast-math: the kernels count on NaN and infinity being what they are.
+_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread")
+
+
+class Library:
+    """The functions that the kernels export. Each takes pointers and 64-bit integers alone."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+        self.lanes = self.call("lanes")
+
+    def call(self, name: str, *arguments: Any) -> int:
+        """Arrays and structures go by address. Other Python threads run meanwhile."""
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_int64
+        return int(function(*map(_argument, arguments)))
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return ctypes.c_void_p(address(value))
+    return ctypes.byref(value) if isinstance(value, ctypes.Structure) else ctypes.c_int64(value)
+
+
+def address(array: Any) -> int | None:
+    """Where a contiguous array of float32 or int64 lies. The caller keeps it alive."""
+    if array is None:
+        return None
+    if not array.flags.c_contiguous or array.dtype not in (np.float32, np.int64):
+        raise TypeError(f"The kernels cannot read this array of {array.dtype}.")
+    return int(array.ctypes.data)
+
+
+def load_library() -> Library:
+    """Compiles with $CC and $LOGPROBE_CFLAGS, unless the cache has it. Raises `UnfitError`."""
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    target = shlex.split(os.environ.get("LOGPROBE_CFLAGS", native))
+    return _load((*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *target))
+
+
+@functools.cache
+def _load(compiler: tuple[str, ...]) -> Library:
+    # The macros name the compiler's version and the processor's features, so machines that share
+    # a home folder each get their own build.
+    key = hashlib.sha256(_run(*compiler, "-dM", "-E", "-x", "c", os.devnull))
+    key.update(repr(compiler).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        key.update(source.read_bytes())
+    try:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "logprobe")
+        cache.mkdir(parents=True, exist_ok=True)
+        return _build(compiler, cache / f"kernels-{key.hexdigest()[:24]}.so")
+    except (OSError, RuntimeError):  # no home, or one that cannot be written or run from
+        with tempfile.TemporaryDirectory() as folder:
+            return _build(compiler, Path(folder, "kernels.so"))
+
+
+def _build(compiler: tuple[str, ...], path: Path) -> Library:
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            built = Path(folder, path.name)
+            _run(*compiler, "-shared", str(_SOURCES / "library.c"), "-o", str(built), "-lm")
+            built.replace(path)
+    return Library(path)
+
+
+def _run(*command: str) -> bytes:
+    try:
+        return subprocess.run(command, capture_output=True, check=True).stdout
+    except OSError as error:
+        raise UnfitError(f"there is no C compiler named '{command[0]}'") from error
+    except subprocess.CalledProcessError as error:
+        said = " ".join(error.stderr.decode(errors="replace").split())[:200]
+        raise UnfitError(f"the C compiler failed ({said})") from error

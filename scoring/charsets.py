@@ -64,7 +64,7 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
     for magic, advice in _NOT_TEXT.items():
         if head.startswith(magic):
             raise FileError(f"It is {advice}.")
-    if head.count(0) * 50 > len(head):
+    if head.count(0) > max(1, len(head) // 50):
         return _wide_encoding(head)
     return _narrow_encoding(path)
 
@@ -72,7 +72,7 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
 def _wide_encoding(head: bytes) -> str:
     """UTF-16 with no mark: the high byte of every ASCII character is zero."""
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and max(even, odd) > 1:
+    if max(even, odd) > 4 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     raise FileError("It holds zero bytes, so it is not text, or needs --encoding.")
 

@@ -123,11 +123,12 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
         _refuse_json_document(sample)
     source = Source(path=path, encoding=encoding, format=kind, layout=layout)
 
-    rows, first_problem = 0, None
+    rows, spaced, first_problem = 0, 0, None
     columns = dict.fromkeys(layout.columns if layout else ())
     for record in source.records():
         rows += 1
         columns.update(dict.fromkeys(record.fields))
+        spaced += _has_outer_space(record, wanted[0])
         if record.problem and first_problem is None:
             first_problem = f"Line {record.line}: {record.problem}"
     if not (rows and columns):
@@ -137,7 +138,7 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
             raise FileError(no_such_column(name, columns))
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    notes = tuple(_notes(source, sample, hints))
+    notes = tuple(_notes(source, sample, hints, spaced))
     return replace(source, digest=digest, rows=rows, columns=tuple(columns), notes=notes)
 
 
@@ -171,7 +172,14 @@ def _refuse_json_document(sample: Sequence[str]) -> None:
         raise FileError("Its objects span several lines, unlike JSON Lines. jq -c . converts it.")
 
 
-def _notes(source: Source, sample: Sequence[str], hints: Hints) -> Iterator[str]:
+def _has_outer_space(record: Record, column: str) -> bool:
+    texts = (record.fields[name] for name in matches(column, record.fields))
+    return any(isinstance(text, str) and "" != text.strip() != text for text in texts)
+
+
+def _notes(source: Source, sample: Sequence[str], hints: Hints, spaced: int) -> Iterator[str]:
+    if spaced:
+        yield f"White space around a text is scored too, and {spaced:,} of the rows have some."
     if source.encoding == WINDOWS and hints.encoding is None:
         yield "The file is not UTF-8, so it is read as Windows-1252. --encoding names another."
     layout = source.layout

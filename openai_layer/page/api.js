@@ -1,0 +1,97 @@
+// The requests that the page makes, and their replies as one list of tokens.
+// A token is {text, logprob, top: [{text, logprob, actual}]}, or {picture: count}.
+
+const ALTERNATIVES = 5;
+const LONGEST_ARGUMENT = 30000; // characters; Linux refuses an argument over 128 KiB
+
+export async function send({ path, body }, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : {};
+  const response = await fetch(path, { ...options, signal }).catch(() => {
+    throw new Error("The server does not answer. Is it still running?");
+  });
+  const reply = await response.json().catch(() => null);
+  if (response.ok && reply) return reply;
+  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+export function asCurl({ path, body }) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const url = quote(new URL(path, document.baseURI).href);
+  const start = `curl ${url} -H 'Content-Type: application/json'`;
+  const json = JSON.stringify(body, null, 2);
+  if (json.length <= LONGEST_ARGUMENT) return `${start} -d ${quote(json)}`;
+  return `${start} --data-binary @- <<'END'\n${json}\nEND\n`;
+}
+
+export function tokensRequest(model, { prompt, messages }, newTokens) {
+  const { prompt_logprobs: scoresPrompt, max_logprobs: most, sampling } = model.capabilities;
+  const k = Math.min(ALTERNATIVES, most ?? ALTERNATIVES);
+  const writing = { max_tokens: newTokens };
+  if (newTokens && sampling.includes("temperature")) writing.temperature = 0;
+  if (!messages) {
+    const body = { model: model.id, prompt, echo: scoresPrompt, logprobs: k, ...writing };
+    return { path: "v1/completions", body };
+  }
+  const body = { model: model.id, messages, ...writing };
+  if (newTokens) Object.assign(body, { logprobs: true, top_logprobs: k });
+  if (scoresPrompt) Object.assign(body, { prompt_logprobs: k, return_token_ids: true });
+  if (messages.at(-1).role === "assistant") body.continue_final_message = true;
+  return { path: "v1/chat/completions", body };
+}
+
+export function labelsRequest(model, context, labels) {
+  const gap = context.messages || /\s$/.test(context.prompt) ? "" : " ";
+  const candidates = labels.map((label) => gap + label);
+  return { path: "v1/likelihood", body: { model: model.id, ...context, candidates } };
+}
+
+export async function fetchTokens(request, signal) {
+  const reply = await send(request, signal);
+  if (!request.body.messages) return completionTokens(reply);
+  const written = (reply.choices[0].logprobs?.content ?? []).map(writtenToken);
+  if (!reply.prompt_logprobs) return written;
+  // The first token has no entry, and so no spelling.
+  const first = { model: request.body.model, tokens: reply.prompt_token_ids.slice(0, 1) };
+  const spelled = await send({ path: "detokenize", body: first }, signal).catch(() => null);
+  return [{ text: spelled?.prompt ?? "", logprob: null }, ...promptTokens(reply), ...written];
+}
+
+function completionTokens({ choices: [{ logprobs }], usage }) {
+  const firstWritten = logprobs.tokens.length - usage.completion_tokens;
+  return logprobs.tokens.map((text, place) => ({
+    text,
+    logprob: logprobs.token_logprobs[place],
+    written: place >= firstWritten,
+    top: Object.entries(logprobs.top_logprobs[place] ?? {}).map(([other, logprob]) => ({
+      text: other,
+      logprob,
+      actual: other === text,
+    })),
+  }));
+}
+
+function promptTokens({ prompt_logprobs: rows, prompt_token_ids: ids }) {
+  const tokens = [];
+  for (let place = 1; place < rows.length; place++) {
+    if (rows[place] === null) {
+      if (!tokens.at(-1)?.picture) tokens.push({ picture: 0, logprob: null });
+      tokens.at(-1).picture++;
+      continue;
+    }
+    // JavaScript sorts keys that are numbers, so the actual token is no longer the first.
+    const top = Object.entries(rows[place]).map(([id, entry]) => ({
+      text: entry.decoded_token,
+      logprob: entry.logprob,
+      actual: Number(id) === ids[place],
+    }));
+    tokens.push({ ...top.find((entry) => entry.actual), top });
+  }
+  return tokens;
+}
+
+function writtenToken({ token: text, logprob, top_logprobs: others }) {
+  const rest = others.filter((other) => other.token !== text || other.logprob !== logprob);
+  const top = rest.map((other) => ({ text: other.token, logprob: other.logprob }));
+  return { text, logprob, written: true, top: [{ text, logprob, actual: true }, ...top] };
+}

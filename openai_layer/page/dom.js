@@ -1,0 +1,31 @@
+// Everything that is shown goes through here, as text nodes and never as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export function percent(share) {
+  if (share > 0 && share < 0.00001) return "<0.001%";
+  const value = share * 100;
+  return `${value.toFixed(value >= 1 || value === 0 ? 1 : value >= 0.1 ? 2 : 3)}%`;
+}
+
+export const decimal = (value, digits = 2) => value.toFixed(digits).replace("-", "−");
+
+/** A table row with a name, a bar as long as `share`, and the numbers. */
+export function barRow(name, share, logprob, marked) {
+  const bar = element("div", { className: "bar" });
+  bar.style.setProperty("--share", share);
+  return element(
+    "tr",
+    { className: marked ? "marked" : "" },
+    element("th", { scope: "row" }, element("span", { dir: "auto" }, name)),
+    element("td", {}, bar),
+    element("td", { className: "number" }, percent(share)),
+    element("td", { className: "number" }, decimal(logprob)),
+  );
+}

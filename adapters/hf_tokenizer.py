@@ -15,6 +15,8 @@ from logprobe.adapters.hf_pieces import read_pieces
 from logprobe.contract import LoadError, RequestError, Tokenizer
 from logprobe.contract.errors import first_sentence
 
+_PROBE = "Is this shown"
+
 
 def load_tokenizer(
     name: str, *, vocab_size: int | None = None, end_ids: frozenset[int] = frozenset()
@@ -97,7 +99,7 @@ class HFTokenizer(Tokenizer):
         try:
             return str(
                 apply(
-                    list(messages),
+                    [_in_parts(m) if m["role"] in self._roles_in_parts else m for m in messages],
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
@@ -109,6 +111,23 @@ class HFTokenizer(Tokenizer):
                 f"The model's chat template refused the messages: {first_sentence(error)}",
                 param="prompt",
             ) from error
+
+    @cached_property
+    def _roles_in_parts(self) -> frozenset[str]:
+        """Some vision models' templates read only lists of parts, and drop a string unseen."""
+
+        def shows(role: str, message: Mapping[str, Any]) -> bool:
+            user = {"role": "user", "content": "Hi"}
+            chat = {"system": [message, user], "assistant": [user, message]}.get(role, [message])
+            try:
+                return _PROBE in self._source.apply_chat_template(chat, tokenize=False)
+            except Exception:
+                return False
+
+        probes = ({"role": role, "content": _PROBE} for role in ("system", "user", "assistant"))
+        return frozenset(
+            m["role"] for m in probes if not shows(m["role"], m) and shows(m["role"], _in_parts(m))
+        )
 
     @cached_property
     def _with_aliases(self) -> tuple[Any, dict[int, str], dict[int, int]]:
@@ -133,6 +152,12 @@ class HFTokenizer(Tokenizer):
             ]
         )
         return core, aliases, {core.token_to_id(alias): i for i, alias in aliases.items()}
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _encode(core: Any, text: str) -> list[int]:

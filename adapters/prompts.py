@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from logprobe.adapters.image_prompts import ImageReader, Prepared
 from logprobe.adapters.offsets import align, spell
-from logprobe.contract import ChatPrompt, Message, Prompt, TextPrompt, Tokenizer, TokenPrompt
+from logprobe.contract import (
+    ChatPrompt,
+    Message,
+    Prompt,
+    TextPrompt,
+    Tokenizer,
+    TokenPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.jobs import images_of
+from logprobe.contract.token_model import PlacedImage
 
 
 @dataclass(frozen=True)
@@ -20,17 +31,34 @@ class Encoded:
     text: str = ""
     before: int = 0
     after: int = 0
+    images: tuple[PlacedImage, ...] = ()
 
 
 class PromptEncoder:
     """Applies the rules on special tokens, which are the same for every tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        images: ImageReader | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        self._images = images
+        self._context_length = context_length
         self._tokenizer = tokenizer
         longest_first = sorted(tokenizer.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, prompt: Prompt) -> Encoded:
+        if not (files := images_of(prompt)):
+            return self._encode(prompt, ())
+        if self._images is None:
+            raise UnsupportedError("This model does not take images.", param="prompt")
+        images = self._images.read(files, self._context_length)
+        encoded = self._encode(prompt, images)
+        return replace(encoded, images=self._images.place(encoded.ids, images))
+
+    def _encode(self, prompt: Prompt, images: Sequence[Prepared]) -> Encoded:
         tokenizer = self._tokenizer
         if isinstance(prompt, TokenPrompt):
             data = b"".join([tokenizer.pieces[token] for token in prompt.ids])
@@ -38,7 +66,7 @@ class PromptEncoder:
         if isinstance(prompt, TextPrompt):
             text, ids = prompt.text, tokenizer.encode(prompt.text)
         else:
-            text, ids = "", self._encode_chat(prompt)
+            text, ids = "", self._encode_chat(prompt, images)
         if not prompt.add_special_tokens:
             return Encoded(ids, text)
         prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids)
@@ -55,11 +83,11 @@ class PromptEncoder:
         starts = spell(pieces)[1] if isinstance(prompt, TokenPrompt) else align(pieces, prompt.text)
         return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
 
-    def _encode_chat(self, prompt: ChatPrompt) -> list[int]:
+    def _encode_chat(self, prompt: ChatPrompt, images: Sequence[Prepared]) -> list[int]:
         messages = [_as_dict(message) for message in prompt.messages]
         rendered = self._render(prompt, messages)
         if prompt.allow_special_tokens:
-            return self._tokenizer.encode(rendered)
+            return self._tokenizer.encode(self._expand(rendered, images))
         # Control tokens that the user typed are swapped for characters that occur nowhere else,
         # so that those left after the template are the template's own.
         used = set(rendered)
@@ -73,9 +101,9 @@ class PromptEncoder:
 
         hidden = _map_strings(messages, lambda text: self._control.sub(hide, text))
         if not stand_ins:
-            return self._tokenizer.encode(rendered)
+            return self._tokenizer.encode(self._expand(rendered, images))
         restore = {ord(stand_in): spelling for spelling, stand_in in stand_ins.items()}
-        parts = self._control.split(self._render(prompt, hidden))
+        parts = self._control.split(self._expand(self._render(prompt, hidden), images))
         return self._tokenizer.encode_parts(
             [
                 self._tokenizer.controls[part] if index % 2 else part.translate(restore)
@@ -83,6 +111,9 @@ class PromptEncoder:
                 if part
             ]
         )
+
+    def _expand(self, rendered: str, images: Sequence[Prepared]) -> str:
+        return self._images.expand(rendered, images) if self._images and images else rendered
 
     def _render(self, prompt: ChatPrompt, messages: list[dict[str, Any]]) -> str:
         return self._tokenizer.render_chat(
@@ -95,7 +126,11 @@ class PromptEncoder:
 
 def _as_dict(message: Message) -> dict[str, Any]:
     named = {} if message.name is None else {"name": message.name}
-    return {"role": message.role, "content": message.content, **named}
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+        for part in message.parts
+    ]
+    return {"role": message.role, "content": parts or message.content, **named}
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

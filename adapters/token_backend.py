@@ -7,6 +7,9 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+import numpy as np
+
+from logprobe.adapters.image_prompts import ImageReader
 from logprobe.adapters.prompts import Encoded, PromptEncoder
 from logprobe.adapters.reply_text import Release, ReplyText
 from logprobe.contract import (
@@ -31,11 +34,13 @@ from logprobe.contract import (
 
 
 class TokenBackend(Backend):
-    """A model that works on ids, with its tokenizer."""
+    """A model that works on ids, with its tokenizer and, if it has vision, its image reader."""
 
     tokenizer: Tokenizer
 
-    def __init__(self, model: TokenModel, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, model: TokenModel, tokenizer: Tokenizer, images: ImageReader | None = None
+    ) -> None:
         size = model.capabilities.vocab_size
         if size is not None and size != len(tokenizer.pieces):
             raise LoadError(f"The model has {size} tokens, its tokenizer {len(tokenizer.pieces)}.")
@@ -45,8 +50,9 @@ class TokenBackend(Backend):
             model.capabilities,
             vocab_size=len(tokenizer.pieces),
             chat=tokenizer.chat_template is not None,
+            images=model.capabilities.images and images is not None,
         )
-        self._encoder = PromptEncoder(tokenizer)
+        self._encoder = PromptEncoder(tokenizer, images, self.capabilities.context_length)
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
         choices = await asyncio.to_thread(self._prepare, jobs)
@@ -83,6 +89,7 @@ class TokenBackend(Backend):
                 text=encoded.text,
                 ids=encoded.ids,
                 offsets=offsets,
+                image_positions=[i for image in encoded.images for i in image.positions.tolist()],
                 pieces=self.tokenizer.pieces,
             )
             choices.append(_Choice(job, self._task(job, encoded), started))
@@ -98,6 +105,7 @@ class TokenBackend(Backend):
             logprobs=job.logprobs,
             prompt_logprobs=job.prompt_logprobs,
             score_from=job.score_from,
+            images=encoded.images,
         )
 
     def _reply_limit(self, job: Job, prompt_tokens: int) -> int:
@@ -160,7 +168,12 @@ class _Choice:
         if task.prompt_logprobs is None:
             return self._started
         rows = _scores_of(task.ids[task.score_from :], output.prompt_rows)
-        return replace(self._started, rows=rows, scored=range(task.score_from, len(task.ids)))
+        scored = range(task.score_from, len(task.ids))
+        if not task.images:
+            return replace(self._started, rows=rows, scored=scored)
+        # No model is trained to predict a placeholder, so its score would mean nothing.
+        text = np.setdiff1d(scored, self._started.image_positions).astype(np.int64)
+        return replace(self._started, rows=rows[text - task.score_from], scored=text.tolist())
 
     def _send(self, release: Release) -> Iterator[Event]:
         if not (count := len(release.offsets)):

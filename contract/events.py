@@ -21,7 +21,8 @@ class Started:
     `text` is a text prompt as sent, or an id prompt spelled out; it is empty for a chat.
     `offsets` says where each token starts in it, in code points, if the job asked for `echo`.
     `rows` holds the scores that `prompt_logprobs` asked for, one for each index into `ids` that
-    `scored` lists; the other tokens, such as the first, have none.
+    `scored` lists; the other tokens, such as the first, have none. Nor have those at
+    `image_positions`, which stand for parts of an image.
     """
 
     job: int
@@ -30,6 +31,7 @@ class Started:
     offsets: Sequence[int] = ()
     rows: Rows | None = None
     scored: Sequence[int] = ()
+    image_positions: Sequence[int] = ()
     pieces: Sequence[bytes] = ()
     """Each token's own bytes, by id."""
 

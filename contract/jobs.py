@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 Mode = Literal["raw_logprobs", "scaled_logprobs", "processed_logprobs", "raw_logits"]
@@ -15,6 +17,10 @@ class Image:
 
     data: bytes = field(repr=False)
     detail: Literal["auto", "low", "high"] = "auto"
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
 
 
 @dataclass(frozen=True)

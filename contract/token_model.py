@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from logprobe.contract.capabilities import Capabilities
 from logprobe.contract.jobs import Readout, Sampling
-from logprobe.contract.rows import Rows
+from logprobe.contract.rows import Ints, Rows
 
 
 class Halt:
@@ -21,12 +21,37 @@ class Halt:
         self.is_set = False
 
 
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """An image as the arrays that a model's encoder takes. `key` is a hash of them."""
+
+    key: int
+    inputs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    """`positions` are the indexes of the image's placeholders among a task's ids, rising."""
+
+    pixels: Pixels
+    positions: Ints
+
+    @property
+    def start(self) -> int:
+        return int(self.positions[0])
+
+    @property
+    def end(self) -> int:
+        return int(self.positions[-1]) + 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """A job in ids.
 
     `end_ids` already holds the model's end tokens and `stop_token_ids`, as `ignore_eos` decides.
     `prompt_logprobs` covers `ids[score_from:]`. A model that overlooks `halt` only wastes work.
+    Only a model whose capabilities have `images` is given any.
     """
 
     ids: Sequence[int]
@@ -36,6 +61,7 @@ class Task:
     logprobs: Readout | None = None
     prompt_logprobs: Readout | None = None
     score_from: int = 1
+    images: tuple[PlacedImage, ...] = ()
     halt: Halt = field(default_factory=Halt)
 
 

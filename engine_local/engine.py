@@ -33,7 +33,9 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.capabilities = Capabilities(
-            context_length=runner.context_length, vocab_size=runner.vocab_size
+            context_length=runner.context_length,
+            vocab_size=runner.vocab_size,
+            images=runner.takes_images,
         )
         self.tokens_computed = 0
         """Tokens that went through the model, since the start."""
@@ -96,6 +98,8 @@ class Engine:
             raise RequestError(
                 "The prompt needs a token before any that is scored.", param="prompt"
             )
+        if task.images:
+            self.capabilities.check_images("prompt")
         self.capabilities.check_ids((min(task.ids), max(task.ids)), "prompt")
         if len(task.ids) + task.max_tokens > self.runner.context_length:
             raise ContextLengthError(

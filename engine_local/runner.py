@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from logprobe.contract.rows import Ints
+from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.arrays import Array, Arrays
 
 
@@ -18,12 +19,13 @@ class Segment:
     """The nodes `path[start:]` are new. `ids` are the tokens along `path`.
 
     The nodes before `start` were computed by an earlier step, or belong to an earlier segment of
-    this one.
+    this one. `images` are those along `path`, which never ends inside one.
     """
 
     path: Ints
     ids: Ints
     start: int
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,7 @@ class Runner(ABC):
     """How many prompt tokens a step should compute."""
     reuses_prefixes: bool = True
     """If not, a segment costs its whole path, and prompts are not cut into chunks."""
+    takes_images: bool = False
 
     @abstractmethod
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:

@@ -13,7 +13,7 @@ from logprobe.engine_local.lane import NO_SLOTS, Lane, Turn
 from logprobe.engine_local.row_cache import RowCache
 from logprobe.engine_local.runner import Read, Runner, Segment, Step
 from logprobe.engine_local.sampler import takes_best
-from logprobe.engine_local.tree import PrefixTree
+from logprobe.engine_local.tree import PrefixTree, tree_keys
 
 _LANES_PER_REQUEST = 256
 """Bounds the planning that one request adds to a step."""
@@ -96,6 +96,10 @@ class Scheduler:
         decoding = lane.generated > 0 and start >= len(path) - 1
         whole = decoding or (budget > 0 and not self._runner.reuses_prefixes)
         end = len(path) if whole else min(len(path), start + budget)
+        images = lane.task.images
+        if end > start and any(image.start < end and start < image.end for image in images):
+            # A token of an image may see those after it, so none can wait for a later step.
+            end = max(end, images[-1].end)
 
         until = max(lane.next_row, min(end, lane.last_row))
         uncached = np.arange(lane.next_row, until)
@@ -110,7 +114,8 @@ class Scheduler:
             return None
         computed = end - start
         if computed:
-            segments.append(Segment(path[:end], ids[:end], start))
+            shown = tuple(image for image in images if image.end <= end)
+            segments.append(Segment(path[:end], ids[:end], start, shown))
             self._claimed[path[start:end]] = True
             if not (decoding or self._runner.reuses_prefixes):
                 computed = end
@@ -144,8 +149,9 @@ class Scheduler:
         for request in sorted(self._requests.values(), key=lambda request: len(request.running)):
             while request.waiting and len(request.running) < _LANES_PER_REQUEST:
                 lane = request.waiting[0]
+                keys = tree_keys(lane.ids, lane.task.images)
                 # One spare slot for each running lane, or the newcomer would be the next to go.
-                path = self.tree.extend(NO_SLOTS, lane.ids.tolist(), spare=len(self._admitted))
+                path = self.tree.extend(NO_SLOTS, keys, spare=len(self._admitted))
                 if path is None:
                     return  # nobody overtakes, so a long prompt cannot starve
                 lane.path = path

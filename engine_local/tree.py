@@ -6,15 +6,28 @@ under that number. A path is the slots from a prompt's first token down to one o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from logprobe.contract.rows import Ints
+from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.row_cache import WIDTH, RowCache
 
 HOST_BYTES_PER_SLOT = 8 * WIDTH + 280
 """The row cache, the arrays below and one dictionary entry."""
 
 _ROOT = -1
+
+
+def tree_keys(ids: Ints, images: Sequence[PlacedImage]) -> list[int]:
+    """What tells siblings apart: a token's id or, since all images share one, its image's hash."""
+    keys: list[int] = ids.tolist()
+    for image in images:
+        key = -1 - image.pixels.key
+        for position in image.positions.tolist():
+            keys[position] = key
+    return keys
 
 
 class PrefixTree:

@@ -17,6 +17,7 @@ from logprobe.contract import (
     Rows,
     Started,
 )
+from logprobe.contract.jobs import images_of
 
 
 class Audit:
@@ -58,12 +59,14 @@ class Audit:
 
 
 def _check_prompt(event: Started, job: Job) -> None:
+    _require(bool(images_of(job.prompt)) or not event.image_positions, "images that were not given")
     if job.echo:
         _require(len(event.offsets) == len(event.ids), "prompt tokens without their offsets")
     if job.prompt_logprobs is not None:
-        complete = np.array_equal(event.scored, np.arange(1, len(event.ids)))
+        due = np.setdiff1d(np.arange(1, len(event.ids)), event.image_positions)
+        complete = np.array_equal(event.scored, due)
         _require(len(event.ids) > 0 and complete, "a prompt that is not scored in full")
-        _check_rows(event.rows, event.ids[1:], job.prompt_logprobs)
+        _check_rows(event.rows, np.asarray(event.ids)[due].tolist(), job.prompt_logprobs)
 
 
 def _check_tokens(event: Generated, job: Job) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
 
@@ -26,20 +26,15 @@ _STREAM_HEADERS = (
 )
 
 
-class Delivery(Response):
-    """A response that does the work as it is sent.
+class Deferred(Response):
+    """A response that does its work as it is sent, and drops it if the client leaves."""
 
-    The backend's iterator is opened and closed within one call, so no path can leak it, and the
-    status is chosen only once there is something to say.
-    """
-
-    def __init__(self, renderer: Renderer) -> None:
+    def __init__(self, answer: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
-        self._renderer = renderer
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        serve = self._stream if self._renderer.streams else self._whole
-        work = asyncio.create_task(serve(scope, receive, send))
+        work = asyncio.create_task(self._serve(scope, receive, send))
         tasks = (work, asyncio.create_task(_disconnect(receive)))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -52,15 +47,34 @@ class Delivery(Response):
         if self.background is not None:
             await self.background()
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with aclosing(_events(self._renderer.plan)) as source:
-                events = [event async for event in source]
-            body = await _render(partial(self._renderer.whole, events), events)
-            response = Response(body, media_type="application/json")
+            response = await self._answer()
         except Exception as failure:
             response = error_response(failure)
         await response(scope, receive, send)
+
+
+class Delivery(Deferred):
+    """The reply to a plan.
+
+    The backend's iterator is opened and closed within one call, so no path can leak it, and the
+    status is chosen only once there is something to say.
+    """
+
+    def __init__(self, renderer: Renderer) -> None:
+        super().__init__(self._whole)
+        self._renderer = renderer
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        serve = self._stream if self._renderer.streams else super()._serve
+        await serve(scope, receive, send)
+
+    async def _whole(self) -> Response:
+        async with aclosing(_events(self._renderer.plan)) as source:
+            events = [event async for event in source]
+        body = await _render(partial(self._renderer.whole, events), events)
+        return Response(body, media_type="application/json")
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._frames()) as frames:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from logprobe.contract import Generated, Readout, Rows, Started
+from logprobe.contract.likelihood import CandidateScore
 from logprobe.openai_layer.errors import Json
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ def _shown(readout: Readout) -> slice:
     return slice(len(readout.logprob_token_ids) or readout.k)
 
 
-def chat_entries(event: Generated, count: int, *, as_ids: bool) -> list[Json]:
+def chat_entries(event: Generated | CandidateScore, count: int, *, as_ids: bool) -> list[Json]:
     """Chat's `logprobs.content` for the first `count` tokens."""
     if event.rows is None:
         return []

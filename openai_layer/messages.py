@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, Tag, model_validator
 
-from logprobe.contract import ChatPrompt, Message, RequestError
+from logprobe.contract import ChatPrompt, Image, Message, RequestError
 from logprobe.openai_layer.strict import Neutral, Strict, by_shape, fault, string_or_array
+
+Files = Mapping[str, bytes]
+"""The bytes behind each image URL of a request."""
+
+
+class ImageUrl(Strict):
+    url: str
+    """A data URL, or an http(s) URL on a host that the server was told to allow."""
+    detail: Literal["auto", "low", "high"] = "auto"
+    """`low` keeps the model from splitting the image into tiles."""
 
 
 class ContentPart(Strict):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | None = None
     prompt_cache_breakpoint: dict[str, Any] | None = None
     """Has no effect."""
 
@@ -21,18 +34,20 @@ class ContentPart(Strict):
     @classmethod
     def _refuse_media(cls, data: Any) -> Any:
         kind = data.get("type") if isinstance(data, dict) else None
-        if kind in ("image_url", "input_audio", "file"):
-            message = f"This server does not support '{kind}' parts, only text."
+        if kind in ("input_audio", "file"):
+            message = f"This server does not support '{kind}' parts, only text and images."
             raise fault(message, "unsupported_value", "type")
         return data
 
     @model_validator(mode="after")
     def _holds_what_its_type_says(self) -> Self:
         if getattr(self, self.type) is None:
-            message = f"A {self.type} part needs '{self.type}'."
+            message = f"A part of this type needs '{self.type}'."
             raise fault(message, "missing_required_parameter", self.type)
-        if self.text is not None and self.refusal is not None:
-            raise fault("A part holds 'text' or 'refusal', not both.", "invalid_value")
+        if sum(held is not None for held in (self.text, self.refusal, self.image_url)) > 1:
+            raise fault(
+                "A part holds only one of 'text', 'refusal' and 'image_url'.", "invalid_value"
+            )
         return self
 
 
@@ -54,7 +69,7 @@ class ChatMessage(Strict):
         | Annotated[list[ContentPart], Field(min_length=1, fail_fast=True), Tag("<array>")],
         by_shape(string_or_array, "a string or an array of content parts"),
     ]
-    """Parts are joined with a newline."""
+    """Text parts that follow one another are joined with a newline."""
     name: str | None = None
 
     @model_validator(mode="before")
@@ -65,11 +80,16 @@ class ChatMessage(Strict):
             raise fault(message, "unsupported_value", "role")
         return data
 
-    def to_message(self) -> Message:
-        content = self.content
-        if not isinstance(content, str):
-            content = "\n".join(getattr(part, part.type) for part in content)
-        return Message("system" if self.role == "developer" else self.role, content, self.name)
+    def to_message(self, files: Files) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        if isinstance(self.content, str):
+            return Message(role, self.content, self.name)
+        parts: list[str | Image] = []
+        for is_text, run in itertools.groupby(self.content, lambda part: part.image_url is None):
+            held = [getattr(part, part.type) for part in run]
+            parts += ["\n".join(held)] if is_text else [Image(files[i.url], i.detail) for i in held]
+        texts = [part for part in parts if isinstance(part, str)]
+        return Message(role, "\n".join(texts), self.name, () if texts == parts else tuple(parts))
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
@@ -89,7 +109,7 @@ class TemplateOptions(Strict):
     allow_special_tokens: bool = False
     """Read a control token's spelling inside a message as that token, not as plain text."""
 
-    def chat_prompt(self, messages: list[ChatMessage]) -> ChatPrompt:
+    def chat_prompt(self, messages: list[ChatMessage], files: Files) -> ChatPrompt:
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError(
                 "'continue_final_message' and 'add_generation_prompt' cannot both be true.",
@@ -98,7 +118,7 @@ class TemplateOptions(Strict):
             )
         opens_turn = self.add_generation_prompt is not False and not self.continue_final_message
         return ChatPrompt(
-            messages=tuple(message.to_message() for message in messages),
+            messages=tuple(message.to_message(files) for message in messages),
             add_generation_prompt=opens_turn,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=self.chat_template_kwargs,

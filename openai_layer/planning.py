@@ -19,6 +19,7 @@ from logprobe.contract import (
 )
 from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.errors import renaming
+from logprobe.openai_layer.messages import Files
 from logprobe.openai_layer.requests import (
     INT64_MAX,
     ChatRequest,
@@ -75,7 +76,7 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
     )
 
 
-def plan_chat(request: ChatRequest, model: Model) -> Plan:
+def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
     if request.top_logprobs is not None and not request.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
     k_name = "logprobs" if request.top_logprobs is None else "top_logprobs"
@@ -87,7 +88,7 @@ def plan_chat(request: ChatRequest, model: Model) -> Plan:
     if request.echo and prompt_logprobs is None:
         prompt_logprobs, names["prompt_logprobs"] = logprobs, "logprobs"
     first = Job(
-        prompt=request.chat_prompt(request.messages),
+        prompt=request.chat_prompt(request.messages, files),
         max_tokens=getattr(request, limit_name),
         sampling=_sampling(request),
         stop=_stop(request),
@@ -124,13 +125,12 @@ def _stop(request: GenerationRequest) -> tuple[str, ...]:
     return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
 
 
-def _readout(k: int | None, name: str, request: GenerationRequest, model: Model) -> Readout | None:
-    if k is None:
-        return None
+def alternatives(k: int, name: str, model: Model) -> int:
+    """How many alternatives the field `name` asks for, if the operator allows as many."""
     if k == -1:
-        k = model.backend.capabilities.vocab_size
-        if k is None:
+        if (size := model.backend.capabilities.vocab_size) is None:
             raise UnsupportedError("This model cannot report its whole vocabulary.", param=name)
+        k = size
     cap = model.settings.max_logprobs
     if 0 <= cap < k:
         raise RequestError(
@@ -138,6 +138,13 @@ def _readout(k: int | None, name: str, request: GenerationRequest, model: Model)
             param=name,
             code="integer_above_max_value",
         )
+    return k
+
+
+def _readout(k: int | None, name: str, request: GenerationRequest, model: Model) -> Readout | None:
+    if k is None:
+        return None
+    k, cap = alternatives(k, name, model), model.settings.max_logprobs
     named = tuple(dict.fromkeys(request.logprob_token_ids))
     if cap >= 0 and len(named) > (most := max(cap, _NAMED_TOKENS)):
         raise RequestError(

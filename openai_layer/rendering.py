@@ -25,6 +25,15 @@ def token_list(ids: Sequence[int]) -> list[int]:
     return list(map(int, ids))
 
 
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
 class Renderer(ABC):
     """Turns the events of one request into bytes, by `whole` or by `stream` and `stream_end`."""
 
@@ -71,8 +80,8 @@ class Renderer(ABC):
         return b"".join(sse(head | chunk | tail) for chunk in self._chunks(event))
 
     def stream_end(self) -> bytes:
-        usage = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()}
-        return (sse(usage) if self._streams_usage else b"") + b"data: [DONE]\n\n"
+        last = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()}
+        return (sse(last) if self._streams_usage else b"") + b"data: [DONE]\n\n"
 
     def _chunks(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Started):
@@ -94,9 +103,4 @@ class Renderer(ABC):
         completion_tokens = sum(end.completion_tokens for end in ends)
         # One sibling computes the prompt and the others find it cached, which saved nothing.
         cached = sum(min(end.cached_tokens for end in siblings) for siblings in prompts)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+        return usage(prompt_tokens, completion_tokens, cached)

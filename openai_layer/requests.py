@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, Tag
 
-from logprobe.contract import Mode
-from logprobe.openai_layer.messages import Messages, TemplateOptions
+from logprobe.contract import Mode, Prompt, RequestError, TextPrompt, TokenPrompt
+from logprobe.contract.likelihood import Normalize
+from logprobe.openai_layer.messages import Files, Messages, TemplateOptions
 from logprobe.openai_layer.strict import Neutral, Strict, by_shape, string_or_array
 
 INT64_MAX = 2**63 - 1
@@ -21,6 +22,10 @@ Share = Annotated[float, Field(ge=0.0, le=1.0)]
 # Lists stop at their first bad item, or a long bad list would cost an error object for each.
 Ids = Annotated[list[TokenId], Field(fail_fast=True)]
 PromptIds = Annotated[Ids, Field(min_length=1)]
+TextOrIds = Annotated[
+    Annotated[str, Tag("<string>")] | Annotated[PromptIds, Tag("<array>")],
+    by_shape(string_or_array, "a string or an array of token ids"),
+]
 StopString = Annotated[str, Field(min_length=1)]
 
 
@@ -175,11 +180,49 @@ class ChatRequest(TemplateOptions, GenerationRequest):
     store: bool | None = None
 
 
-class TokenizeRequest(TemplateOptions, ModelRequest):
+class ContextRequest(TemplateOptions, ModelRequest):
+    """A request about either a prompt or messages."""
+
     unsupported: ClassVar[Neutral] = {"chat_template": (), "tools": ([],)}
 
-    prompt: str | None = None
+    prompt: TextOrIds | None = None
     messages: Messages | None = None
+
+    def context(self, files: Files) -> Prompt:
+        if self.prompt is None:
+            if self.messages is None:
+                message = "'prompt' or 'messages' is required."
+                raise RequestError(message, param="prompt", code="missing_required_parameter")
+            return self.chat_prompt(self.messages, files)
+        if self.messages is not None:
+            message = "Send 'prompt' or 'messages', not both."
+            raise RequestError(message, param="prompt", code="invalid_parameter_combination")
+        for name in TemplateOptions.model_fields:
+            if name in self.model_fields_set and name != "add_special_tokens":
+                message = f"'{name}' applies to 'messages', and not to a 'prompt'."
+                raise RequestError(message, param=name, code="invalid_parameter_combination")
+        if isinstance(self.prompt, str):
+            return TextPrompt(self.prompt, self.add_special_tokens is not False)
+        return TokenPrompt(tuple(self.prompt))
+
+
+class LikelihoodRequest(ContextRequest):
+    unsupported: ClassVar[Neutral] = {**ContextRequest.unsupported, "stream": (False,)}
+
+    candidates: Annotated[list[TextOrIds], Field(min_length=1, fail_fast=True)]
+    """The answers to score: texts, or lists of token ids."""
+    end_of_turn: bool | None = None
+    """Score the token that ends the reply too. On by default with `messages`."""
+    normalize: Normalize = "none"
+    """What each logprob is divided by before `probability` and `best` are worked out."""
+    top_logprobs: Alternatives = 0
+    """Alternatives to each scored token. -1 is the whole vocabulary."""
+    user: str | None = None
+    """Has no effect."""
+
+
+class TokenizeRequest(ContextRequest):
+    prompt: str | None = None
     return_token_strs: bool = False
 
 

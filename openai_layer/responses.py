@@ -134,6 +134,36 @@ class ChatChunk(Generation):
     prompt_token_ids: list[int] | None = None
 
 
+class CandidateToken(Entry):
+    id: int | None
+    """Null where the backend has no ids."""
+
+
+class Candidate(Reply):
+    index: int
+    text: str
+    logprob: float
+    """The sum over `tokens`."""
+    end_logprob: float | None
+    """The part of `logprob` that ends the turn, if that was scored."""
+    probability: float
+    """The share among the candidates, after `normalize`."""
+    is_greedy: bool
+    """Each token was the likeliest one."""
+    tokens: list[CandidateToken]
+
+
+class LikelihoodReply(Reply):
+    object: Literal["likelihood"]
+    model: str
+    best: int
+    """The index of the candidate with the highest `probability`."""
+    total_logprob: float
+    """The log of the mass that the candidates hold together."""
+    candidates: list[Candidate]
+    usage: Usage
+
+
 class ModelCapabilities(Reply):
     context_length: int | None
     vocab_size: int | None

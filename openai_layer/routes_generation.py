@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.delivery import Delivery
 from logprobe.openai_layer.errors import Json
+from logprobe.openai_layer.image_urls import read_images
 from logprobe.openai_layer.openapi import event_stream, request_body
 from logprobe.openai_layer.parsing import parse
 from logprobe.openai_layer.planning import plan_chat, plan_completion
@@ -59,4 +60,6 @@ def add_generation_routes(router: APIRouter, catalog: Catalog) -> None:
     async def chat_completions(request: Request) -> Response:
         """Replies to messages, scores them, or both."""
         body = await parse(request, ChatRequest, catalog.settings)
-        return Delivery(ChatRenderer(body, plan_chat(body, catalog.find(body.model))))
+        model = catalog.find(body.model)
+        files = await read_images(body.messages, model)
+        return Delivery(ChatRenderer(body, plan_chat(body, model, files)))

@@ -11,15 +11,13 @@ from logprobe.contract import (
     Backend,
     ChatPrompt,
     Job,
-    Prompt,
-    RequestError,
-    TextPrompt,
     Tokenizer,
     UnsupportedError,
 )
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.entries import spell
 from logprobe.openai_layer.errors import json_response, renaming
+from logprobe.openai_layer.image_urls import read_images
 from logprobe.openai_layer.openapi import request_body
 from logprobe.openai_layer.parsing import parse
 from logprobe.openai_layer.rendering import token_list
@@ -45,7 +43,8 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
     async def tokenize(request: Request) -> Response:
         """The ids that the model would see for a `prompt` or for `messages`."""
         body = await parse(request, TokenizeRequest, catalog.settings)
-        backend, prompt = catalog.find(body.model).backend, _prompt(body)
+        model = catalog.find(body.model)
+        backend, prompt = model.backend, body.context(await read_images(body.messages, model))
         with renaming({"prompt": "messages"} if isinstance(prompt, ChatPrompt) else {}):
             backend.capabilities.check(Job(prompt=prompt))
             ids = token_list(await backend.tokenize(prompt))
@@ -89,22 +88,6 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
                 "model_max_length": backend.capabilities.context_length,
             }
         )
-
-
-def _prompt(body: TokenizeRequest) -> Prompt:
-    if body.prompt is not None and body.messages is not None:
-        raise RequestError(
-            "Send 'prompt' or 'messages', not both.",
-            param="prompt",
-            code="invalid_parameter_combination",
-        )
-    if body.messages is not None:
-        return body.chat_prompt(body.messages)
-    if body.prompt is None:
-        raise RequestError(
-            "'prompt' or 'messages' is required.", param="prompt", code="missing_required_parameter"
-        )
-    return TextPrompt(body.prompt, body.add_special_tokens is not False)
 
 
 def _tokenizer(backend: Backend, param: str) -> Tokenizer:

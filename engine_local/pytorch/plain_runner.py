@@ -12,6 +12,7 @@ from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.sizing import Budget
 from logprobe.engine_local.runner import Segment
+from logprobe.engine_local.tree import tree_keys
 
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What models call their cache, both in their output and as an argument."""
@@ -31,19 +32,25 @@ class PlainRunner(HiddenRunner):
             network, budget.room(vectors * network.hidden_size * network.dtype.itemsize)
         )
         self._keep_state = keep_state
-        self._states: dict[tuple[int, ...], dict[str, Any]] = {}  # by the ids seen; oldest first
+        self._states: dict[tuple[int, ...], dict[str, Any]] = {}  # by the keys seen; oldest first
 
     def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
         return torch.cat([self._forward_one(segment) for segment in segments])
 
+    def arguments(self, segment: Segment, *, resumed: bool) -> dict[str, Any]:
+        """What the model takes beside ids: all of the segment's or, if `resumed`, the last."""
+        return {}
+
     def _forward_one(self, segment: Segment) -> Tensor:
-        ids = tuple(segment.ids.tolist())
-        new = len(ids) - segment.start
-        state = self._states.pop(ids[:-1], {}) if new == 1 else {}
+        keys = tuple(tree_keys(segment.ids, segment.images))
+        new = len(keys) - segment.start
+        one_word = new == 1 and all(image.end <= segment.start for image in segment.images)
+        state = self._states.pop(keys[:-1], {}) if one_word else {}
+        more = self.arguments(segment, resumed=bool(state))
         fed = self.arrays.put(segment.ids[-1:] if state else segment.ids)
-        hidden, output = self.network.trunk(fed, use_cache=self._keep_state, **state)
+        hidden, output = self.network.trunk(fed, use_cache=self._keep_state, **state, **more)
         if self._keep_state and (name := next((n for n in _STATE_NAMES if n in output), None)):
-            self._states[ids] = {name: output[name]}
+            self._states[keys] = {name: output[name]}
             while len(self._states) > _MOST_STATES or sum(map(len, self._states)) > self.slots:
                 del self._states[next(iter(self._states))]
         return hidden[-new:]

@@ -31,7 +31,7 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
-class _MaskRule:
+class MaskRule:
     """Travels to each layer in place of its mask, and so tells which rule that layer follows."""
 
     allows: Callable[..., Tensor]
@@ -49,7 +49,16 @@ def _attention(
 
 
 AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, lambda *, mask_function, **_: _MaskRule(mask_function))
+AttentionMaskInterface.register(_NAME, lambda *, mask_function, **_: MaskRule(mask_function))
+
+
+def text_attention(model: Any, name: str) -> str:
+    """Switches the language model's attention, and not an image encoder's. Gives the old name."""
+    before = str(model.config.get_text_config()._attn_implementation)
+    if before != name:
+        has_parts = getattr(model.config, "text_config", None) is not None
+        model.set_attn_implementation({"": name, "text_config": name} if has_parts else name)
+    return before
 
 
 class TreeRunner(HiddenRunner):
@@ -63,17 +72,16 @@ class TreeRunner(HiddenRunner):
             raise UnfitError("its attention depends on a token's place in the batch")
         if not network.model.is_backend_compatible():
             raise UnfitError("its attention cannot be replaced")
-        network.model.set_attn_implementation(_NAME)
+        text_attention(network.model, _NAME)
         shapes = _survey(network, budget.context_length)
         hidden_bytes = network.hidden_size * network.hidden_dtype.itemsize
         super().__init__(network, budget.room(hidden_bytes + sum(s.bytes_per_slot for s in shapes)))
-        self._layers = [LayerCache(shape, self.slots, network.device) for shape in shapes]
+        self.layers = [LayerCache(shape, self.slots, network.device) for shape in shapes]
 
     def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
         ids = np.concatenate([s.ids[s.start :] for s in segments])
-        depths = np.concatenate([np.arange(s.start, len(s.path)) for s in segments])
         blocks = plan_blocks(segments, self.network.device)
-        layers = iter(self._layers)
+        layers = iter(self.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, options: Any) -> Tensor:
             layer = next(layers)
@@ -82,30 +90,40 @@ class TreeRunner(HiddenRunner):
                 query, blocks, options.get("scaling"), options.get("softcap"), options.get("s_aux")
             )
 
-        return _packed(self.network, self.arrays.put(ids), self.arrays.put(depths), attend)
+        return run_trunk(self.network, self.arrays.put(ids), self.positions(segments), attend)
+
+    def positions(self, segments: Sequence[Segment]) -> Tensor:
+        """Of the segments' new nodes, along the last axis."""
+        depths = np.concatenate([np.arange(s.start, len(s.path)) for s in segments])
+        positions: Tensor = self.arrays.put(depths)
+        return positions
 
 
-def _packed(network: Network, ids: Tensor, positions: Tensor, attend: _Attend) -> Tensor:
+def run_trunk(
+    network: Network, ids: Tensor, positions: Tensor, attend: _Attend, **arguments: Any
+) -> Tensor:
+    """The head's input for `ids`, with `attend` in the place of each layer's attention."""
     return network.trunk(
         ids,
-        position_ids=positions[None],
+        position_ids=positions.unsqueeze(-2),
         # Without a mask, transformers takes positions that restart for separate texts.
         attention_mask=torch.ones_like(ids)[None],
         use_cache=False,
         tree_attend=attend,
+        **arguments,
     )[0]
 
 
 def _survey(network: Network, context_length: int) -> list[LayerShape]:
     """Watches one forward, to learn the shape and the window of each attention call."""
     shapes: list[LayerShape] = []
-    windows: dict[_MaskRule, int | None] = {}
+    windows: dict[MaskRule, int | None] = {}
 
     def watch(query: Tensor, key: Tensor, value: Tensor, rule: Any, options: Any) -> Tensor:
         tensors = {name for name, option in options.items() if isinstance(option, Tensor)}
         if unknown := tensors - _TENSOR_OPTIONS:
             raise UnfitError(f"its attention takes {' and '.join(sorted(unknown))}")
-        if not isinstance(rule, _MaskRule) or key.shape[2] != query.shape[2]:
+        if not isinstance(rule, MaskRule) or key.shape[2] != query.shape[2]:
             raise UnfitError("it builds its own attention mask")
         if rule not in windows:
             windows[rule] = _window(rule, context_length, network.device)
@@ -115,13 +133,13 @@ def _survey(network: Network, context_length: int) -> list[LayerShape]:
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     positions = torch.arange(2, device=network.device)
-    _packed(network, positions, positions, watch)
+    run_trunk(network, positions, positions, watch)
     if not shapes:
         raise UnfitError("it has no attention that can be replaced")
     return shapes
 
 
-def _window(rule: _MaskRule, context_length: int, device: torch.device) -> int | None:
+def _window(rule: MaskRule, context_length: int, device: torch.device) -> int | None:
     """Reads the window off the model's own mask.
 
     The check at load is too short for a real window to bite, and neither the config nor the

@@ -7,20 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from logprobe.contract import LoadError
 from logprobe.contract.errors import first_sentence
 
 
-def load_model(name: str, *, device: str = "auto", dtype: str = "auto") -> Any:
-    """`dtype="auto"` is float32 on the CPU, and the stored type on a GPU. Runs no remote code."""
+def load_model(
+    name: str, *, device: str = "auto", dtype: str = "auto", images: bool = False
+) -> Any:
+    """`dtype="auto"` is float32 on the CPU, and the stored type on a GPU. Runs no remote code.
+
+    Without `images`, a vision model's encoder is left out where transformers can do that.
+    """
     where = _device(device)
     if dtype == "auto" and where.type == "cpu":
         dtype = "float32"
-    config = _config(name)
+    config = load_config(name)
+    whole = has_vision(config) and (images or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+    loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = loader.from_pretrained(
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         model, report = loaded[0].to(where), loaded[1]
@@ -42,7 +55,13 @@ def end_ids(model: Any) -> frozenset[int]:
     return frozenset([ends] if isinstance(ends, int) else ends or ())
 
 
-def _config(name: str) -> Any:
+def has_vision(config: Any) -> bool:
+    """Whether this is a causal language model with an image encoder."""
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+
+
+def load_config(name: str) -> Any:
+    """Raises `LoadError`."""
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise LoadError(f"The folder '{name}' has no config.json, so it holds no model.")
     try:

@@ -119,6 +119,11 @@ class Engine:
         if rows != sum(len(read.positions) for read in step.reads):
             raise ModelError("The model did not give the rows that it was asked for.")
         self.rows_computed += rows
+        redone = self.runner.redone
+        for turn in turns if len(redone) else ():
+            own = np.isin(redone, turn.lane.path)
+            turn.computed = min(turn.computed + int(own.sum()), len(turn.lane.path))
+            redone = redone[~own]
 
     def _fail(
         self, turns: Sequence[Turn], error: Exception

@@ -58,6 +58,10 @@ class Runner(ABC):
     reuses_prefixes: bool = True
     """If not, a segment costs its whole path, and prompts are not cut into chunks."""
     takes_images: bool = False
+    most_lanes: int | None = None
+    """How many tasks may be under way at once, where the model keeps something for each."""
+    redone: Ints = np.empty(0, np.int64)
+    """The old nodes that the last `run` had to compute again, and that so were not cached."""
 
     @abstractmethod
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:

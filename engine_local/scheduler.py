@@ -148,6 +148,8 @@ class Scheduler:
     def _admit(self) -> None:
         for request in sorted(self._requests.values(), key=lambda request: len(request.running)):
             while request.waiting and len(request.running) < _LANES_PER_REQUEST:
+                if len(self._admitted) == self._runner.most_lanes:
+                    return
                 lane = request.waiting[0]
                 keys = tree_keys(lane.ids, lane.task.images)
                 # One spare slot for each running lane, or the newcomer would be the next to go.

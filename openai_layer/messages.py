@@ -80,16 +80,22 @@ class ChatMessage(Strict):
             raise fault(message, "unsupported_value", "role")
         return data
 
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(getattr(p, p.type) for p in self.content if p.image_url is None)
+
     def to_message(self, files: Files) -> Message:
         role = "system" if self.role == "developer" else self.role
-        if isinstance(self.content, str):
-            return Message(role, self.content, self.name)
+        if isinstance(self.content, str) or all(p.image_url is None for p in self.content):
+            return Message(role, self.text, self.name)
         parts: list[str | Image] = []
         for is_text, run in itertools.groupby(self.content, lambda part: part.image_url is None):
             held = [getattr(part, part.type) for part in run]
             parts += ["\n".join(held)] if is_text else [Image(files[i.url], i.detail) for i in held]
-        texts = [part for part in parts if isinstance(part, str)]
-        return Message(role, "\n".join(texts), self.name, () if texts == parts else tuple(parts))
+        return Message(role, self.text, self.name, tuple(parts))
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]

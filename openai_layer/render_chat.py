@@ -25,8 +25,8 @@ class ChatRenderer(Renderer):
 
     def __init__(self, request: ChatRequest, plan: Plan) -> None:
         super().__init__(request, plan)
-        last = request.messages[-1].to_message()
-        self._echoed = last.content if request.echo and last.role == "assistant" else ""
+        last = request.messages[-1]
+        self._echoed = last.text if request.echo and last.role == "assistant" else ""
         self._opened = False
 
     def started(self, event: Started) -> Iterator[Json]:

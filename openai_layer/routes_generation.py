@@ -15,6 +15,7 @@ from logprobe.openai_layer.render_chat import ChatRenderer
 from logprobe.openai_layer.render_completion import CompletionRenderer
 from logprobe.openai_layer.requests import ChatRequest, CompletionRequest
 from logprobe.openai_layer.responses import ChatChunk, ChatCompletion, Completion
+from logprobe.openai_layer.routes_likelihood import add_likelihood_routes
 
 _COMPLETION_EXAMPLES: dict[str, Json] = {
     "Score a text": {"prompt": "Paris is in France.", "max_tokens": 0, "echo": True, "logprobs": 2},
@@ -38,6 +39,8 @@ _CHAT_EXAMPLES: dict[str, Json] = {
 
 
 def add_generation_routes(router: APIRouter, catalog: Catalog) -> None:
+    add_likelihood_routes(router, catalog)
+
     @router.post(
         "/v1/completions",
         tags=["Score and generate"],

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logprobe.engine_local.budget import Budget
 from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
 from logprobe.engine_local.pytorch.network import Network
-from logprobe.engine_local.pytorch.sizing import Budget
 from logprobe.engine_local.runner import Segment
 from logprobe.engine_local.tree import tree_keys
 

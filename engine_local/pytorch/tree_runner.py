@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.attention import LayerCache, LayerShape
 from logprobe.engine_local.pytorch.attention_plan import plan_blocks
 from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
 from logprobe.engine_local.pytorch.network import Network
-from logprobe.engine_local.pytorch.sizing import Budget
 from logprobe.engine_local.runner import Segment
 
 _NAME = "logprobe_tree"
@@ -24,10 +25,6 @@ _TENSOR_OPTIONS = {"s_aux", "position_ids", "cache_position"}
 """Any other tensor that a layer hands to attention, such as a bias, would be dropped."""
 
 _Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
-
-
-class UnfitError(Exception):
-    """The model does something that attention over a tree would get wrong."""
 
 
 @dataclass(frozen=True)

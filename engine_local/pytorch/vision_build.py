@@ -15,14 +15,14 @@ from logprobe.contract import LoadError, Readout, Task
 from logprobe.contract.rows import Floats
 from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.engine import Engine
-from logprobe.engine_local.probe import row_errors
+from logprobe.engine_local.probe import UnfitError, row_errors
 from logprobe.engine_local.pytorch.build import build_runner, require_close
-from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.sizing import plan_budget
-from logprobe.engine_local.pytorch.tree_runner import UnfitError, text_attention
+from logprobe.engine_local.pytorch.tree_runner import text_attention
 from logprobe.engine_local.pytorch.vision import Vision, tensors
 from logprobe.engine_local.pytorch.vision_runners import VisionPlainRunner, VisionTreeRunner
+from logprobe.engine_local.runner import Runner
 
 _log = logging.getLogger("logprobe.engine")
 
@@ -39,7 +39,7 @@ class Sample:
 @torch.inference_mode()
 def build_vision_runner(
     model: Any, sample: Sample, *, max_model_len: int | None = None, cache_gb: float | None = None
-) -> HiddenRunner:
+) -> Runner:
     """A runner that was checked on text and on `sample`, or else one that takes text alone."""
     model.eval()
     config = model.config.get_text_config()
@@ -59,7 +59,7 @@ def build_vision_runner(
         rows = logits[sample.images[-1].end - 1 : -1] if ids is None else logits
         return np.asarray(rows.float().log_softmax(dim=-1).cpu())
 
-    candidates: dict[str, Callable[[], HiddenRunner]] = {
+    candidates: dict[str, Callable[[], Runner]] = {
         "The prefix tree": lambda: VisionTreeRunner(network, budget, vision),
         "The model's own cache": lambda: VisionPlainRunner(
             network, budget, vision, keep_state=True
@@ -82,7 +82,7 @@ def build_vision_runner(
     return build_runner(model, max_model_len=max_model_len, cache_gb=cache_gb)
 
 
-def _image_errors(runner: HiddenRunner, sample: Sample, plain: Floats) -> Floats:
+def _image_errors(runner: Runner, sample: Sample, plain: Floats) -> Floats:
     """The last token comes in a step of its own, as it would when decoding."""
     if len(sample.ids) > runner.context_length:
         raise UnfitError(f"the check needs a context of {len(sample.ids)} tokens")

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_runner import PlainRunner
-from logprobe.engine_local.pytorch.sizing import Budget
-from logprobe.engine_local.pytorch.tree_runner import MaskRule, TreeRunner, UnfitError, run_trunk
+from logprobe.engine_local.pytorch.tree_runner import MaskRule, TreeRunner, run_trunk
 from logprobe.engine_local.pytorch.vision import Vision
 from logprobe.engine_local.runner import Segment
 

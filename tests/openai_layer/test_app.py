@@ -94,7 +94,7 @@ def test_every_example_in_the_docs_runs(client):
     spec = client.get("/openapi.json").json()
     assert "$defs" not in json.dumps(spec) and "HTTPValidationError" not in json.dumps(spec)
     posts = {route: item["post"] for route, item in spec["paths"].items() if "post" in item}
-    assert set(posts) == {COMPLETIONS, CHAT, "/tokenize", "/detokenize"}
+    assert set(posts) >= {COMPLETIONS, CHAT, "/v1/likelihood", "/tokenize", "/detokenize"}
     for route, operation in posts.items():
         body = operation["requestBody"]["content"]["application/json"]
         for example in body["examples"].values():

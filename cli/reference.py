@@ -1,0 +1,26 @@
+"""`logprobe reference`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from logprobe.cli.check import exit_if_cannot_run, require_writable, write
+from logprobe.cli.console import console, set_up_logging, working
+from logprobe.conformance.recorder import record
+
+
+def reference(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+) -> None:
+    """Record a model's scores with plain transformers, for `logprobe check --reference`."""
+    set_up_logging()
+    with exit_if_cannot_run():
+        require_writable(output)
+        with working(f"Scoring with {model}"):
+            recorded = record(model)
+        write(output, recorded.model_dump_json(indent=1) + "\n")
+    console.print(f"Recorded {len(recorded.cases)} prompts in {output}.")

@@ -1,0 +1,75 @@
+"""When two replies count as the same: structure exactly, and values within the tolerance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from logprobe.conformance.probe import Probe
+from logprobe.conformance.replies import Choice, Entry
+from logprobe.conformance.signals import Violation, expect, expect_equal
+
+
+def same_values(probe: Probe, got: Entry, wanted: Entry, where: str) -> None:
+    """The alternatives that two lists of one position share have the same values."""
+    ours, theirs = got.named, wanted.named
+    for token in (token for token in theirs if token in ours):
+        probe.close(ours[token], theirs[token], f"the alternative {token!r} {where}")
+
+
+def same_best(probe: Probe, got: Entry, wanted: Entry, count: int, where: str) -> None:
+    """The `count` best values agree, whichever way ties between their tokens fell."""
+    same_values(probe, got, wanted, where)
+    pairs = zip(got.values[:count], wanted.values, strict=False)
+    for rank, (ours, theirs) in enumerate(pairs, 1):
+        probe.close(ours, theirs, f"the value of rank {rank} {where}")
+
+
+def same_scores(probe: Probe, got: Sequence[Entry], wanted: Sequence[Entry], how: str) -> None:
+    """Two scorings of the same tokens, perhaps with different numbers of alternatives."""
+    expect_equal(len(got), len(wanted), f"the number of entries {how}")
+    for place, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
+        _same_entry(probe, ours, theirs, f"at position {place} {how}")
+
+
+def same_generation(probe: Probe, got: Choice, wanted: Choice, how: str) -> bool:
+    """Compares greedy choices up to a near-tie that flips a token. True if there was none."""
+    for place, (ours, theirs) in enumerate(zip(got.entries, wanted.entries, strict=False)):
+        where = f"at position {place} {how}"
+        if ours.token != theirs.token and _near_tie(probe, ours, theirs):
+            same_values(probe, ours, theirs, where)
+            probe.note(f"compared up to a near-tie at position {place}")
+            return False
+        _same_entry(probe, ours, theirs, where)
+    expect_equal(got.tokens, wanted.tokens, f"the tokens {how}")
+    expect_equal(got.text, wanted.text, f"the text {how}")
+    expect_equal(got.finish, wanted.finish, f"the finish reason {how}")
+    return True
+
+
+def own_values_agree(entries: Sequence[Entry]) -> None:
+    """A token that is among its own alternatives has the very same number there."""
+    for place, entry in enumerate(entries):
+        listed = [o.logprob for o in entry.top if (o.token, o.data) == (entry.token, entry.data)]
+        ambiguous = not entry.token or "\ufffd" in entry.token
+        if listed and not ambiguous and entry.logprob not in listed:
+            raise Violation(
+                f"{entry.token!r} at position {place} to have its value among the alternatives, "
+                f"{listed[0]!r}",
+                f"{entry.logprob!r}, off by {abs(entry.logprob - listed[0]):.3g}",
+            )
+
+
+def _same_entry(probe: Probe, got: Entry, wanted: Entry, where: str) -> None:
+    expect_equal((got.token, got.data), (wanted.token, wanted.data), f"the token and bytes {where}")
+    expect(got.null == wanted.null, f"{wanted!r} {where}", got)
+    if not wanted.null:
+        probe.close(got.logprob, wanted.logprob, f"the logprob of {wanted.token!r} {where}")
+        same_values(probe, got, wanted, where)
+
+
+def _near_tie(probe: Probe, got: Entry, wanted: Entry) -> bool:
+    rival = next((o.logprob for o in wanted.top if o.token == got.token), None)
+    if rival is None and len(wanted.top) > 1:
+        rival = wanted.values[-1]  # the most that an unlisted token can have had
+    near = abs(got.logprob - wanted.logprob) <= 2 * probe.tolerance
+    return near and (rival is None or wanted.logprob - rival <= 2 * probe.tolerance)

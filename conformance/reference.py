@@ -1,0 +1,54 @@
+"""The file of scores that `logprobe reference` records and `logprobe check` reads."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from logprobe.conformance.signals import CannotRunError
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Case(_Record):
+    """One prompt, as the model's own tokenizer reads it and a plain forward scores it."""
+
+    prompt: str | list[dict[str, str]]
+    """A text, or chat messages."""
+    ids: Annotated[list[int], Field(min_length=2)]
+    logprobs: list[float]
+    """Of `ids[1:]`."""
+    next_logprobs: Annotated[list[float], Field(min_length=1)]
+    """Of the likeliest tokens after the prompt, best first."""
+
+    @model_validator(mode="after")
+    def _one_value_a_token(self) -> Self:
+        if len(self.logprobs) != len(self.ids) - 1:
+            raise ValueError("there must be one logprob for each id but the first")
+        return self
+
+
+class Reference(_Record):
+    format: Literal["logprobe-reference"]
+    version: Literal[1]
+    model: str
+    recorded_with: str
+    cases: Annotated[list[Case], Field(min_length=1)]
+
+
+def read_reference(path: Path) -> Reference:
+    try:
+        return Reference.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise CannotRunError(
+            f"{path} is not a reference file that this version reads ({place}: {first['msg']}). "
+            "Record one with `logprobe reference MODEL -o FILE`."
+        ) from None
+    except (OSError, UnicodeError) as error:
+        raise CannotRunError(f"Cannot read the reference {path}: {error}") from None

@@ -1,0 +1,123 @@
+"""A report as JSON, JUnit XML or Markdown, and the sentences that every format shares."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+from logprobe.conformance.results import Outcome, Report, Result
+from logprobe.conformance.rule import Level, Rule, Source
+
+
+def heading(report: Report) -> str:
+    return (
+        f"{report.model} at {report.url}, profile {report.profile}, "
+        f"tolerance {report.tolerance:g} nats"
+    )
+
+
+def status(result: Result) -> str:
+    if result.unexpected_pass:
+        return "unexpected pass"
+    expected = result.outcome is Outcome.FAIL and result.excuse is not None
+    return "expected fail" if expected else result.outcome.value
+
+
+def remarks(result: Result) -> str:
+    measured = "" if result.difference is None else f"differs by {result.difference:.2g}"
+    return "; ".join(filter(None, [measured, *result.notes, result.reason, result.excuse]))
+
+
+def summary(report: Report) -> list[str]:
+    counts = ", ".join(f"{len(report.having(outcome))} {outcome}" for outcome in Outcome)
+    lines = [
+        f"{len(report.results)} rules: {counts}.",
+        f"Spent {report.requests} requests, {report.prompt_tokens} prompt tokens and "
+        f"{report.completion_tokens} completion tokens, in {report.seconds:.1f} s.",
+    ]
+    if passed := [result.id for result in report.results if result.unexpected_pass]:
+        lines.append(f"Listed as expected failures, but passed: {', '.join(passed)}.")
+    fatal = sum(result.fatal for result in report.results)
+    if report.error:
+        return [*lines, f"No verdict. {report.error}"]
+    if fatal:
+        return [*lines, f"Not conforming: {fatal} {Level.MUST} rule{'s' * (fatal > 1)} failed."]
+    excused = any(r.excuse is not None for r in report.having(Outcome.FAIL))
+    return [*lines, "Conforming, but for the expected failures." if excused else "Conforming."]
+
+
+def as_json(report: Report) -> str:
+    head = {"format": "logprobe-check", "version": 1, "exit_code": report.exit_code}
+    return json.dumps(head | asdict(report), indent=2) + "\n"
+
+
+def as_junit(report: Report) -> str:
+    """Only what decides the exit code is a failure or an error, so that CI agrees with it."""
+    suite = ElementTree.Element("testsuite", name=heading(report), time=f"{report.seconds:.3f}")
+    for result in report.results:
+        group, seconds = result.id.partition(".")[0], f"{result.seconds:.3f}"
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=group, name=result.id, time=seconds
+        )
+        if result.outcome is not Outcome.PASS:
+            tag = "failure" if result.fatal else "skipped"
+            why = result.reason or result.requirement
+            child = ElementTree.SubElement(case, tag, message=f"{status(result)}: {why}")
+            child.text = result.explain() if result.outcome is Outcome.FAIL else None
+        if text := remarks(result):
+            ElementTree.SubElement(case, "system-out").text = f"{status(result)}: {text}"
+    if report.error:
+        case = ElementTree.SubElement(suite, "testcase", classname="run", name="run")
+        ElementTree.SubElement(case, "error", message=report.error)
+    suite.set("tests", str(len(suite)))
+    for name, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(name, str(len(suite.findall(f"*/{tag}"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def as_markdown(report: Report) -> str:
+    lines = ["# Logprob conformance", "", _escape(heading(report)), ""]
+    lines += [f"- {_escape(line)}" for line in summary(report)]
+    for result in report.having(Outcome.FAIL):
+        text = result.explain()
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        lines += [
+            "",
+            f"## `{result.id}` ({result.level}, {status(result)})",
+            "",
+            fence,
+            text,
+            fence,
+        ]
+    lines += ["", "## All rules", "", "| Rule | Level | Outcome | Notes |", "|---|---|---|---|"]
+    for result in report.results:
+        cells = [f"`{result.id}`", result.level, status(result), _escape(remarks(result))]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def rules_as_markdown(rules: Iterable[Rule]) -> str:
+    """The list of rules. One that holds on both routes takes one row."""
+    known = {rule.id: rule for rule in rules}
+    rows = {}
+    for id, rule in known.items():
+        rest = id.partition(".")[2]
+        twins = [known.get(f"{route}.{rest}") for route in ("chat", "completions")]
+        shared = all(twin and twin.requirement == rule.requirement for twin in twins)
+        name = f"*.{rest}" if shared else id
+        flag = " `--heavy`" * rule.heavy + " `--reference`" * (rule.source is Source.REFERENCE)
+        cells = [f"`{name}`", rule.profile + flag, rule.level, rule.requirement, rule.source]
+        rows[name] = f"| {' | '.join(cells)} |"
+    head = ["| Rule | Profile | Level | Requirement | Source |", "|---|---|---|---|---|"]
+    return "\n".join([*head, *(rows[name] for name in sorted(rows))]) + "\n"
+
+
+def _escape(text: str) -> str:
+    """A server's words stay words: no tag, link, emphasis, mention or end of a cell."""
+    return re.sub(r"[\\`*_\[\]<>|&~!#@$]|:(?=//)", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,192 @@
+"""Runs rules against one server, each after the rules that it needs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any, Unpack
+
+from logprobe.conformance.catalog import all_rules, matches, select
+from logprobe.conformance.client import Client, NoAnswer
+from logprobe.conformance.exchange import Request
+from logprobe.conformance.hosting import Target, hosted
+from logprobe.conformance.options import Arguments, Options, make_options
+from logprobe.conformance.probe import Probe, Server
+from logprobe.conformance.results import Outcome, Report, Result
+from logprobe.conformance.rule import Rule
+from logprobe.conformance.signals import (
+    CannotRunError,
+    Inconclusive,
+    Unsupported,
+    Violation,
+    printable,
+)
+
+UNREADABLE = "a reply in the documented shape"
+# What indexing into a reply of the wrong shape raises. Rules need not guard each step.
+_MISREADINGS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+_GATES = ("chat.logprobs.present", "completions.logprobs.present")
+
+
+def check(target: Target, **arguments: Unpack[Arguments]) -> Report:
+    """Judges the server at a URL, or an ASGI app. Raises `CannotRunError` if it cannot start."""
+    return run(target, make_options(**arguments))
+
+
+def run(target: Target, options: Options, before: Callable[[Rule], None] | None = None) -> Report:
+    rules = select(options)
+    with connect(target, options) as session:
+        for rule in rules:
+            if before is not None:
+                before(rule)
+            session.result(rule)
+        return session.report(rules)
+
+
+@contextmanager
+def connect(target: Target, options: Options) -> Iterator[Session]:
+    for pattern in options.expected_failures:
+        if not any(matches(pattern, id) for id in all_rules()):
+            raise CannotRunError(f"The expected failure {pattern!r} matches no rule. See --list.")
+    with ExitStack() as stack:
+        url = target if isinstance(target, str) else stack.enter_context(hosted(target))
+        client = stack.enter_context(closing(Client(url, options.api_key, options.timeout)))
+        try:
+            server = _greet(client, options)
+        except CannotRunError as error:
+            raise CannotRunError(_safe(str(error), options)) from None
+        yield Session(server)
+
+
+class Session:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._results: dict[str, Result] = {}
+        self._started = time.monotonic()
+        self.error: str | None = None
+        """Why the run was cut short."""
+
+    def result(self, rule: Rule) -> Result:
+        if rule.id not in self._results:
+            needed = [self.result(all_rules()[id]) for id in rule.needs]
+            self._results[rule.id] = self._inherit(rule, needed) or self._try(rule)
+        return self._results[rule.id]
+
+    def report(self, rules: Sequence[Rule]) -> Report:
+        server, results = self._server, tuple(map(self.result, rules))
+        return Report(
+            url=server.client.root,
+            model=self._safe(server.model),
+            profile=server.options.profile,
+            tolerance=server.options.tolerance,
+            results=results,
+            requests=server.client.requests,
+            prompt_tokens=server.client.prompt_tokens,
+            completion_tokens=server.client.completion_tokens,
+            seconds=time.monotonic() - self._started,
+            error=self.error or self.nothing_to_judge(),
+        )
+
+    def nothing_to_judge(self) -> str | None:
+        """A server that refuses every request for logprobs must not pass for conforming."""
+        gates = [self._results.get(id) for id in _GATES]
+        refusals = [g.reason for g in gates if g and g.outcome is Outcome.UNSUPPORTED]
+        if len(refusals) < len(gates):
+            return None
+        return f"The server gives no logprobs to judge on either route ({refusals[0]})."
+
+    def _inherit(self, rule: Rule, needed: Sequence[Result]) -> Result | None:
+        if self.error:
+            return self._result(rule, Outcome.BLOCKED, reason="the run was cut short")
+        for outcome in (Outcome.UNSUPPORTED, Outcome.FAIL, Outcome.BLOCKED):
+            for need in (need for need in needed if need.outcome is outcome):
+                if outcome is Outcome.FAIL:
+                    return self._result(rule, Outcome.BLOCKED, reason=f"{need.id} failed")
+                return self._result(rule, outcome, reason=need.reason)
+        return None
+
+    def _try(self, rule: Rule) -> Result:
+        probe, started = Probe(self._server), time.monotonic()
+        try:
+            rule.action(probe)
+            result = self._result(rule, Outcome.PASS)
+        except Violation as violation:
+            result = self._failure(rule, probe, violation.expected, violation.got)
+        except _MISREADINGS as error:
+            result = self._failure(rule, probe, UNREADABLE, f"one that cannot be read ({error!r})")
+        except Unsupported as refusal:
+            result = self._result(rule, Outcome.UNSUPPORTED, reason=self._safe(str(refusal)))
+        except Inconclusive as doubt:
+            result = self._result(rule, Outcome.BLOCKED, reason=self._safe(str(doubt)))
+        except CannotRunError as error:
+            self.error = self._safe(str(error))
+            result = self._result(rule, Outcome.BLOCKED, reason=self.error)
+        return replace(
+            result,
+            notes=tuple(map(self._safe, probe.notes)),
+            difference=probe.difference,
+            seconds=time.monotonic() - started,
+        )
+
+    def _failure(self, rule: Rule, probe: Probe, expected: str, got: str) -> Result:
+        # A rule that tries many cases sends its baseline first, and stops at the case that fails.
+        shown = probe.sent if len(probe.sent) <= 3 else [probe.sent[0], *probe.sent[-2:]]
+        root, keyed = self._server.client.root, self._server.options.api_key is not None
+        return self._result(
+            rule,
+            Outcome.FAIL,
+            expected=self._safe(expected),
+            got=self._safe(got),
+            curl=tuple(self._safe(r.curl(root, keyed=keyed)) for r in dict.fromkeys(shown)),
+        )
+
+    def _result(self, rule: Rule, outcome: Outcome, **details: Any) -> Result:
+        options = self._server.options
+        excuse = _excuse_for(rule, options)
+        return Result(
+            id=rule.id,
+            level=rule.level_in(options.profile),
+            requirement=rule.requirement,
+            source=rule.source.value,
+            outcome=outcome,
+            excuse=None if excuse is None else printable(excuse),
+            **details,
+        )
+
+    def _safe(self, text: str) -> str:
+        return _safe(text, self._server.options)
+
+
+def _excuse_for(rule: Rule, options: Options) -> str | None:
+    listed = options.expected_failures.items()
+    return next((reason for pattern, reason in listed if matches(pattern, rule.id)), None)
+
+
+def _safe(text: str, options: Options) -> str:
+    """Servers quote the key in their errors. A short one is a placeholder, and may be a word."""
+    key = options.api_key
+    return printable(text.replace(key, "[key]") if key and len(key) >= 8 else text)
+
+
+def _greet(client: Client, options: Options) -> Server:
+    """Learns whether the server answers at all, and which model to ask for."""
+    where, model = f"{client.root}/v1/models", options.model
+    try:
+        exchange = client.send(Request("/v1/models"))
+        # A key may be good for one model and not for the list.
+        if model is None or exchange.status != 403:
+            exchange.require_success()
+        cards = {card["id"]: card for card in exchange.json()["data"]}
+    except NoAnswer as silence:
+        raise CannotRunError(f"{where} did not answer: {silence}.") from None
+    except (Violation, Unsupported, *_MISREADINGS) as error:
+        cards = {}
+        why = str(error) if isinstance(error, Violation | Unsupported) else exchange.summary
+    else:
+        why = "the list is empty"
+    model = model or next((name for name in cards if isinstance(name, str)), None)
+    if model is None:
+        raise CannotRunError(f"{where} names no model ({why}). Check the URL, or give --model.")
+    return Server(client, options, model, cards.get(model, {}))

@@ -96,7 +96,9 @@ def main():
             with serve(args.file, "--threads", args.threads) as url:
                 ours.append(time_server(f"{url}/v1", args.file, workload))
             if generates:
-                peer = llama_server(args.llama_server, args.file, args.threads, workload.concurrency)
+                peer = llama_server(
+                    args.llama_server, args.file, args.threads, workload.concurrency
+                )
                 with peer as url:
                     theirs.append(time_server(f"{url}/v1", args.file, workload))
         theirs = theirs or [prompt_at_a_time(model, workload, args.threads)]

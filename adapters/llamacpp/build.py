@@ -15,17 +15,19 @@ from logprobe.contract import LoadError, ModelError
 from logprobe.contract.rows import Floats
 from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.budget import Budget, Room
-from logprobe.engine_local.probe import Reference, row_errors
+from logprobe.engine_local.native.arrays import NativeArrays
+from logprobe.engine_local.native.library import load_library
+from logprobe.engine_local.probe import Reference, UnfitError, misfit, row_errors
 
 _log = logging.getLogger("logprobe.engine")
 
-_FLOAT32_WORST_ROW = 1e-3
-_ROUNDED_MEAN_ROW = 0.15
 _SPARE_CELLS = 2**15
 """By default, beyond one context. llama.cpp takes their memory at once, used or not."""
 _SPARE_DENSE_CELLS = 2**13
 """Likewise, where idle cells slow every token and are soon dropped."""
 _MOST_STATES = 32
+_MOST_THREADS = 512
+"""ggml's own limit."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def build_runner(
         kv_type = "f32" if model.float32 else "f16"
     if kv_type not in KV_TYPES:
         raise LoadError(f"--kv-type is one of auto, {', '.join(KV_TYPES)}, and not '{kv_type}'.")
+    if threads is not None and not 1 <= threads <= _MOST_THREADS:
+        raise LoadError(f"--threads runs from 1 to {_MOST_THREADS}, and not to {threads}.")
     compute = Compute(threads or _default_threads(), kv_type)
     budget = Budget.plan(model.short_rope_length or model.trained_length, max_model_len, cache_gb)
     exact = model.float32 and compute.dense and not model.on_gpu
@@ -60,7 +64,7 @@ def build_runner(
             for shares in (False,) if model.recurrent else (True, False):
                 sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
                 context = Context(model, compute, cells=room.slots, sequences=sequences)
-                runner = LlamaRunner(context, room, shares=shares)
+                runner = LlamaRunner(context, room, _arrays(), shares=shares)
                 if (fault := _fault(runner, reference, exact)) is None:
                     return runner
                 runner.close()
@@ -73,13 +77,18 @@ def build_runner(
 
 def _fault(runner: LlamaRunner, reference: Reference, exact: bool) -> str | None:
     try:
-        errors = row_errors(runner, reference)
+        error = misfit(row_errors(runner, reference), exact=exact)
     except ModelError as failure:
         return failure.message
-    error = errors.max(initial=0) if exact else errors.mean()
-    if error <= (_FLOAT32_WORST_ROW if exact else _ROUNDED_MEAN_ROW):
-        return None
-    return f"Its scores were off by {error:.2g}."
+    return None if error is None else f"Its scores were off by {error:.2g}."
+
+
+def _arrays() -> Arrays:
+    try:
+        return NativeArrays(load_library())
+    except UnfitError as error:
+        _log.debug("Rows are reduced with numpy, since %s.", error)
+        return Arrays()
 
 
 def _plain_logprobs(context: Context, ids: tuple[int, ...]) -> Floats:

@@ -1,0 +1,125 @@
+"""Files and options, good and bad."""
+
+import logging
+import subprocess
+import sys
+
+import gguf
+import huggingface_hub
+import pytest
+
+from logprobe.adapters.llamacpp import loading
+from logprobe.contract import LoadError
+from support.gguf_files import (
+    TINY_CONFIG,
+    add_llama,
+    add_tiny_vocabulary,
+    tiny_gguf,
+    tiny_weights,
+    writing,
+)
+from support.server import LOGPROBE
+
+
+def refusal(load, path, **options):
+    with pytest.raises(LoadError) as caught:
+        load(path, **options)
+    return caught.value.message
+
+
+@pytest.mark.parametrize("keep", [4, 10, 24, 60, 3000, 9000, 20000, 100_000, -40])
+def test_a_truncated_file_gets_one_sentence_and_no_log(load, tmp_path, caplog, capfd, keep):
+    path = tmp_path / "cut.gguf"
+    path.write_bytes(tiny_gguf().read_bytes()[:keep])
+    assert refusal(load, path) == f"'{path}' is cut short or damaged: download or write it again."
+    assert (caplog.text, capfd.readouterr().err) == ("", "")
+
+
+@pytest.mark.parametrize("content", [b"", b"GG", b"<!doctype html>"])
+def test_another_kind_of_file_is_named_as_such(load, tmp_path, content):
+    (path := tmp_path / "other.gguf").write_bytes(content)
+    assert refusal(load, path) == f"'{path}' is not a GGUF file."
+
+
+def test_a_missing_file_and_a_folder(load, tmp_path):
+    assert "No such file" in refusal(load, tmp_path / "none.gguf")
+    assert "Is a directory" in refusal(load, tmp_path)
+
+
+def test_an_unknown_architecture_is_named(load, tmp_path):
+    with writing(path := tmp_path / "new.gguf", "new\x1b[2Jfangled") as writer:
+        add_tiny_vocabulary(writer)
+    assert refusal(load, path).endswith("unknown model architecture: 'new [2Jfangled'.")
+
+
+def test_a_model_that_attends_both_ways_is_refused(load, tmp_path):
+    with writing(path := tmp_path / "encoder.gguf", "llama") as writer:
+        add_tiny_vocabulary(writer)
+        add_llama(writer, TINY_CONFIG, tiny_weights())
+        writer.add_causal_attention(False)
+    assert refusal(load, path) == f"'{path}' is not a causal language model."
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"kv_type": "f8"}, "--kv-type is one of auto, f32, f16, q8_0, q4_0"),
+        ({"max_model_len": 5000}, "allows only 4096"),
+        ({"max_model_len": 4096, "cache_gb": 1e-4}, "raise --cache-gb"),
+        ({"threads": 0}, "--threads"),
+        ({"threads": 100_000}, "--threads"),
+    ],
+)
+def test_options_that_cannot_be_served(load, options, words):
+    assert words in refusal(load, tiny_gguf(), **options)
+
+
+@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0", "q4_0"])
+def test_options_reach_llama_cpp_and_its_log_reaches_ours(load, caplog, capfd, kv_type):
+    with caplog.at_level(logging.DEBUG, "logprobe.llamacpp"):
+        backend = load(tiny_gguf(), kv_type=kv_type, gpu_layers=0, max_model_len=100)
+    assert backend.capabilities.context_length == 100
+    assert f"K ({kv_type})" in caplog.text
+    assert all(record.levelno == logging.DEBUG for record in caplog.records)
+    assert capfd.readouterr().err == ""
+
+
+def test_other_bindings_are_refused(load, monkeypatch):
+    monkeypatch.setattr(loading, "version", lambda _: "0.3.2")
+    assert "pip install llama-cpp-python==" in refusal(load, tiny_gguf())
+
+
+def test_a_split_file_on_the_hub_is_fetched_whole(load, tmp_path, monkeypatch):
+    writer = gguf.GGUFWriter(tmp_path / "tiny.gguf", "llama", split_max_tensors=12)
+    add_tiny_vocabulary(writer)
+    add_llama(writer, TINY_CONFIG, tiny_weights())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (cache := tmp_path / "cache").mkdir()
+
+    def download(repo, file):
+        assert repo == "owner/repo"
+        return str((tmp_path / file).rename(cache / file))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load("owner/repo:tiny-00001-of-00002.gguf").capabilities.context_length == 4096
+    assert refusal(load, "owner/repo:none.gguf").startswith("Cannot download 'owner/repo:none")
+
+
+def test_the_command_says_one_sentence_of_a_bad_file(tmp_path):
+    (path := tmp_path / "cut.gguf").write_bytes(tiny_gguf().read_bytes()[:100_000])
+    command = [LOGPROBE, "serve", str(path), "--port", "0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    _loading, complaint = result.stderr.splitlines()
+    assert "is cut short or damaged" in complaint
+
+
+def test_neither_torch_nor_transformers_is_imported():
+    code = (
+        "import sys; from logprobe.adapters import load_backend; load_backend(sys.argv[1]);"
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tiny_gguf()]) == b"set()\n"

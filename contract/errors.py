@@ -14,6 +14,8 @@ class LogprobeError(Exception):
 
     status = 500
     default_code: str | None = None
+    retry_after: float | None = None
+    """The seconds that a client should wait before it tries again, where that is known."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -44,6 +46,27 @@ class ModelError(LogprobeError):
     """The model failed, or gave numbers that must not be reported."""
 
     default_code = "model_error"
+
+
+class UpstreamError(LogprobeError):
+    """The server behind a proxy failed, or answered with something that must not be passed on."""
+
+    status = 502
+    default_code = "upstream_error"
+
+
+class UpstreamUnavailableError(UpstreamError):
+    """The server behind a proxy is down or busy, so the same request may succeed later."""
+
+    status = 503
+    default_code = "upstream_unavailable"
+
+
+class UpstreamTimeoutError(UpstreamError):
+    """The server behind a proxy stayed silent for too long."""
+
+    status = 504
+    default_code = "upstream_timeout"
 
 
 class LoadError(LogprobeError):

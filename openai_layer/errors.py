@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -58,7 +59,10 @@ def envelope(failure: Exception) -> tuple[int, Json]:
 
 def error_response(failure: Exception) -> Response:
     status, body = envelope(failure)
-    return json_response(body, status)
+    response = json_response(body, status)
+    if isinstance(failure, LogprobeError) and failure.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    return response
 
 
 async def no_such_route(request: Request, _: Exception) -> Response:

@@ -1,0 +1,120 @@
+"""From a URL to a backend: tells which server it is, probes it, and says what was found."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from logprobe.adapters.remote.failures import KeyRefusedError, NoRouteError, reading
+from logprobe.adapters.remote.identity import Choices
+from logprobe.adapters.remote.llama_server import LlamaServer
+from logprobe.adapters.remote.lmdeploy import Lmdeploy
+from logprobe.adapters.remote.ollama import Ollama
+from logprobe.adapters.remote.openai import OpenAi
+from logprobe.adapters.remote.sglang import Sglang
+from logprobe.adapters.remote.text_dialect import TextDialect
+from logprobe.adapters.remote.text_proxy import TextProxy
+from logprobe.adapters.remote.tgi import Tgi
+from logprobe.adapters.remote.token_dialect import TokenDialect
+from logprobe.adapters.remote.token_proxy import TokenProxy, probe_tokens
+from logprobe.adapters.remote.traits import ALL_SAMPLING, GREEDY, Traits
+from logprobe.adapters.remote.upstream import Upstream
+from logprobe.adapters.remote.vllm import Vllm
+from logprobe.adapters.token_backend import TokenBackend
+from logprobe.contract import Backend, RequestError
+from logprobe.contract.errors import UpstreamError
+
+_log = logging.getLogger("logprobe.proxy")
+
+_DIALECTS = {
+    "llama-server": LlamaServer,
+    "lmdeploy": Lmdeploy,
+    "ollama": Ollama,
+    "openai": OpenAi,
+    "sglang": Sglang,
+    "tgi": Tgi,
+    "vllm": Vllm,
+}
+_BY_OWNER = {"llamacpp": "llama-server", "lmdeploy": "lmdeploy", "sglang": "sglang", "vllm": "vllm"}
+_BY_ROUTE = {"ollama": ("/api/tags", "models"), "tgi": ("/info", "max_total_tokens")}
+
+
+def detect(upstream: Upstream) -> str:
+    """Most servers sign their list of models. The rest have a route of their own."""
+    listing = _get(upstream, f"{upstream.api}/models")
+    cards = listing.get("data")
+    for card in cards if isinstance(cards, list) else ():
+        if isinstance(card, dict) and (kind := _BY_OWNER.get(str(card.get("owned_by")))):
+            return kind
+    for kind, (route, field) in _BY_ROUTE.items():
+        try:
+            if field in _get(upstream, upstream.root + route):
+                return kind
+        except KeyRefusedError:  # as gateways answer for a route that they do not have
+            pass
+    return "openai"
+
+
+def _get(upstream: Upstream, url: str) -> dict[str, object]:
+    try:
+        reply = upstream.call_blocking(url)
+    except (NoRouteError, RequestError):
+        return {}
+    except UpstreamError as error:
+        if error.code != "upstream_bad_reply":  # such as a web page
+            raise
+        return {}
+    return reply if isinstance(reply, dict) else {}
+
+
+def connect(kind: str, upstream: Upstream, choices: Choices) -> Backend:
+    """Asks for a few dozen tokens in all."""
+    with reading():
+        dialect = _DIALECTS[kind](upstream, choices)
+        # On a thread, since the caller may be a notebook with a loop of its own.
+        with ThreadPoolExecutor(1) as thread:
+            backend, found = thread.submit(asyncio.run, _probe(dialect, choices)).result()
+    backend.name = dialect.model  # type: ignore[attr-defined]
+    _log.info("%s serves %a, with:", kind, dialect.model)
+    for route, traits in found.items():
+        for line in describe(traits, rescores=isinstance(dialect, TokenDialect)):
+            _log.info("  %s%s", route, line)
+    return backend
+
+
+async def _probe(
+    dialect: TokenDialect | TextDialect, choices: Choices
+) -> tuple[Backend, dict[str, Traits]]:
+    try:
+        if isinstance(dialect, TextDialect):
+            routes = await dialect.probe()
+            found = {"chat: ": routes.chat, "completions: ": routes.completions}
+            found = {"": routes.chat} if routes.chat is routes.completions else found
+            return TextProxy(dialect, routes), {name: t for name, t in found.items() if t}
+        traits = await probe_tokens(dialect)
+        limits = [limit for limit in (traits.context_length, choices.max_model_len) if limit]
+        traits = replace(traits, context_length=min(limits))
+        return TokenBackend(TokenProxy(dialect, traits), dialect.tokenizer), {"": traits}
+    finally:
+        await dialect.upstream.release()
+
+
+def describe(traits: Traits, *, rescores: bool) -> list[str]:
+    lines = [f"a context of {traits.context_length} tokens"] if traits.context_length else []
+    if not traits.logprobs:
+        lines.append("no logprobs: it refuses them, or gives other values under that name")
+    else:
+        most = "any number of" if traits.max_k is None else f"up to {traits.max_k}"
+        lines.append(f"raw logprobs, {most} alternatives{', named tokens' * traits.named_ids}")
+        bare = "" if traits.prompt_alternatives else ", without alternatives"
+        lines.append(f"prompt logprobs{bare}" if traits.scores_prompt else "no prompt logprobs")
+        changing = traits.distorted_by & traits.sampling
+        if names := [*["temperature 0"] * (GREEDY in traits.distorted_by), *sorted(changing)]:
+            mended = rescores and traits.scores_prompt and traits.takes_any_ids
+            outcome = "new tokens scored again" if mended else "logprobs refused"
+            lines.append(f"{outcome} under {', '.join(names)}")
+    if lacking := sorted(ALL_SAMPLING - traits.sampling):
+        lines.append(f"no {', '.join(lacking)}")
+    return lines

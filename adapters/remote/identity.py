@@ -1,0 +1,79 @@
+"""Which of an upstream's models is served, and with which tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from logprobe.adapters.extras import require
+from logprobe.adapters.remote.upstream import Json, Upstream
+from logprobe.contract import LoadError, Tokenizer
+from logprobe.contract.errors import OptionError
+
+_SAMPLE = "Hello, world! The naïve café's 12345 tokens:\n\n  日本語 😀 end"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the operator said, where the upstream does not or says wrongly."""
+
+    model: str | None = None
+    tokenizer: str | None = None
+    max_model_len: int | None = None
+
+
+def pick_model(names: Sequence[str], wanted: str | None) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return names[0] if wanted is None else wanted
+    if not names:
+        raise LoadError("The upstream server has no model.")
+    listed = ", ".join(map(ascii, names[:12])) + ", ..." * (len(names) > 12)
+    problem = "is needed" if wanted is None else f"cannot be '{wanted}'"
+    raise OptionError("upstream_model", f"{problem}: the upstream server has {listed}.")
+
+
+def model_cards(upstream: Upstream) -> dict[str, Json]:
+    """By name, the base model first."""
+    return {
+        card["id"]: card for card in upstream.call_blocking(f"{upstream.root}/v1/models")["data"]
+    }
+
+
+def matching_tokenizer(
+    named: str, choices: Choices, encode_upstream: Callable[[str], list[int]]
+) -> Tokenizer:
+    """Loads the tokenizer that gives the true bytes, and holds it to the upstream's own."""
+    require("tokenizer", "transformers", "jinja2")
+    from transformers import AutoConfig, GenerationConfig
+
+    from logprobe.adapters.hf_tokenizer import load_tokenizer
+
+    name = choices.tokenizer or named
+    config = _if_there(AutoConfig, name)
+    ends = getattr(_if_there(GenerationConfig, name), "eos_token_id", None)
+    try:
+        tokenizer = load_tokenizer(
+            name,
+            # The model can have more ids than its tokenizer, and list them as alternatives.
+            vocab_size=config and getattr(config.get_text_config(), "vocab_size", None),
+            end_ids=frozenset([ends] if isinstance(ends, int) else ends or ()),
+        )
+    except LoadError as error:
+        raise OptionError(
+            "tokenizer", f"must name the model's tokenizer. {error.message}"
+        ) from error
+    own = tokenizer.encode(_SAMPLE)
+    if encode_upstream(_SAMPLE) not in (own, [*tokenizer.prefix_ids, *own, *tokenizer.suffix_ids]):
+        raise OptionError(
+            "tokenizer",
+            f"must name the model's tokenizer: '{name}' gives other ids than the server.",
+        )
+    return tokenizer
+
+
+def _if_there(kind: Any, name: str) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False)
+    except Exception:  # a folder may hold a tokenizer alone
+        return None

@@ -1,0 +1,116 @@
+"""llama-server's own vocabulary as a `Tokenizer`, so that no copy of the model is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from logprobe.adapters.llamacpp.chat_template import render
+from logprobe.adapters.remote.failures import reading
+from logprobe.adapters.remote.rows import check_ids
+from logprobe.adapters.remote.upstream import Json, Upstream
+from logprobe.contract import Tokenizer
+
+_GAP = -1
+"""/tokenize passes numbers through, so this one separates the texts of a request."""
+
+
+class LlamaTokenizer(Tokenizer):
+    """`filler` is a token that is safe to force: a whole character that ends nothing."""
+
+    def __init__(self, upstream: Upstream, props: Json, size: int) -> None:
+        self._upstream = upstream
+        spelled = self._tokenize(list(range(size)), with_pieces=True)
+        self.pieces = [_bytes(token["piece"]) for token in spelled]
+        self.filler = self.encode("a")[-1]
+        self.controls = self._find_controls()
+        sample, full = self.encode("a"), self._tokenize("a", add_special=True)
+        start = full.index(sample[0])
+        self.prefix_ids, self.suffix_ids = tuple(full[:start]), tuple(full[start + len(sample) :])
+        self.special_tokens = {r: props[r] for r in ("bos_token", "eos_token") if props.get(r)}
+        self.chat_template = props.get("chat_template") or None
+        self.end_ids = self._find_ends()
+
+    def encode(self, text: str) -> list[int]:
+        return self._ids(text, parse_special=True)
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        return self._ids(list(parts), parse_special=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        with reading():
+            url = f"{self._upstream.root}/detokenize"
+            return str(self._upstream.call_blocking(url, {"tokens": list(ids)})["content"])
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        return render(
+            self.chat_template or "",
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables={**self.special_tokens, **variables},
+        )
+
+    def _tokenize(self, content: Any, **options: bool) -> list[Any]:
+        url = f"{self._upstream.root}/tokenize"
+        with reading():
+            return list(
+                self._upstream.call_blocking(url, {"content": content, **options})["tokens"]
+            )
+
+    def _ids(self, content: Any, *, parse_special: bool) -> list[int]:
+        ids = self._tokenize(content, parse_special=parse_special)
+        check_ids(ids, len(self.pieces))
+        return ids
+
+    def _find_controls(self) -> dict[str, int]:
+        """The tokens that their spelling gives only where special tokens are parsed."""
+        texts = {
+            token: piece.decode(errors="replace")
+            for token, piece in enumerate(self.pieces)
+            if len(piece) > 1 and not piece[:1].isalnum() and not piece[:1].isspace()
+        }
+        content = [part for text in texts.values() for part in (text, _GAP)]
+        parsed, plain = (
+            _split(self._tokenize(content, parse_special=special)) for special in (True, False)
+        )
+        return {
+            text: token
+            for (token, text), first, second in zip(texts.items(), parsed, plain, strict=True)
+            if first == [token] != second
+        }
+
+    def _find_ends(self) -> frozenset[int]:
+        """No route lists them, but `ignore_eos` bans each, and the reply shows the bans."""
+        field = "generation_settings/logit_bias"
+        body = {
+            "prompt": [self.filler],
+            "n_predict": 1,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logit_bias": [[self.filler, 1e4]],
+            "response_fields": [field],
+        }
+        biases = self._upstream.call_blocking(f"{self._upstream.root}/completion", body)[field]
+        return frozenset(bias["token"] for bias in biases if bias["bias"] is None)
+
+
+def _bytes(piece: str | list[int]) -> bytes:
+    return piece.encode() if isinstance(piece, str) else bytes(piece)
+
+
+def _split(ids: Sequence[int]) -> list[list[int]]:
+    runs: list[list[int]] = [[]]
+    for token in ids:
+        if token == _GAP:
+            runs.append([])
+        else:
+            runs[-1].append(token)
+    return runs[:-1]

@@ -1,0 +1,207 @@
+"""A server that gives no token ids as a `Backend`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from logprobe.adapters.offsets import spell
+from logprobe.adapters.remote.failures import cut_off, nonsense, reading
+from logprobe.adapters.remote.merge import Places, merge
+from logprobe.adapters.remote.probing import PROMPT, Sample, Sampler
+from logprobe.adapters.remote.text_dialect import Routes, TextDialect, Usage
+from logprobe.adapters.remote.traits import Traits, effective, not_raw
+from logprobe.adapters.remote.transcript import Transcript, numbered
+from logprobe.adapters.remote.upstream import CONNECTIONS
+from logprobe.contract import (
+    Backend,
+    ChatPrompt,
+    ContextLengthError,
+    Event,
+    Finished,
+    FinishReason,
+    Generated,
+    Job,
+    LoadError,
+    Message,
+    Readout,
+    RequestError,
+    Sampling,
+    Started,
+    TextPrompt,
+    UnsupportedError,
+)
+
+_PLAIN_CHAT = ChatPrompt(messages=())
+_TEMPLATE_FIELDS = (
+    "continue_final_message",
+    "add_generation_prompt",
+    "chat_template_kwargs",
+    "add_special_tokens",
+)
+
+
+class TextProxy(Backend):
+    def __init__(self, dialect: TextDialect, routes: Routes) -> None:
+        self._dialect, self._routes = dialect, routes
+        self._places = Places(CONNECTIONS)
+        present = [traits for traits in (routes.chat, routes.completions) if traits]
+        if not present:
+            raise LoadError("The upstream server serves neither chats nor completions.")
+        # What either route can do. `_check` holds a job to its own.
+        self.capabilities = replace(
+            max(present, key=lambda traits: (traits.logprobs, traits.max_k or 0)).capabilities(),
+            chat=routes.chat is not None,
+            completions=routes.completions is not None,
+            token_ids=False,
+            prompt_logprobs=any(traits.scores_prompt for traits in present),
+            sampling=frozenset().union(*(traits.sampling for traits in present)),
+        )
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+        jobs = [replace(job, sampling=effective(job.sampling, job.max_tokens)) for job in jobs]
+        for job in jobs:
+            self._check(job)
+        async with aclosing(merge([self._serve(*pair) for pair in enumerate(jobs)])) as events:
+            async for event in events:
+                yield event
+
+    async def aclose(self) -> None:
+        await self._dialect.upstream.release()
+        self._dialect.upstream.close()
+
+    def _check(self, job: Job) -> None:
+        prompt = job.prompt
+        traits: Traits | None = self._routes.completions
+        if isinstance(prompt, ChatPrompt):
+            traits = self._routes.chat
+            for name in _TEMPLATE_FIELDS:
+                if getattr(prompt, name) != getattr(_PLAIN_CHAT, name):
+                    raise _own_way(name)
+        elif isinstance(prompt, TextPrompt):
+            if not prompt.add_special_tokens:
+                raise _own_way("add_special_tokens")
+            if not prompt.text:
+                raise RequestError("The prompt is empty.", param="prompt")
+        if traits:
+            traits.capabilities().check(job)
+            if job.logprobs and (field := traits.distortion(job.sampling)):
+                raise not_raw(field)
+        self._dialect.check(job)
+
+    async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
+        async with self._places.one():
+            with reading():
+                started = await self._start(index, job)
+                if job.max_tokens == 0:
+                    size = len(started.ids) or await self._prompt_tokens(job)
+                    yield started
+                    yield Finished(
+                        job=index, reason="length", prompt_tokens=size, completion_tokens=0
+                    )
+                    return
+                # `Started` waits for the upstream, so that a failure can still set the status.
+                unsent = [started]
+                async with aclosing(self._generate(index, job)) as events:
+                    async for event in events:
+                        if unsent:
+                            yield unsent.pop()
+                        yield event
+
+    async def _start(self, index: int, job: Job) -> Started:
+        text = job.prompt.text if isinstance(job.prompt, TextPrompt) else ""
+        if job.prompt_logprobs is None:
+            return Started(job=index, text=text)
+        first, *rest = await self._dialect.score(text, job.prompt_logprobs.k)
+        spelled, offsets = spell([entry.piece for entry in (first, *rest)])
+        added = len(spelled) - len(text)
+        if not spelled.endswith(text) or added > len(first.piece) + 1:  # a BOS, and a space
+            raise nonsense("tokens that do not spell the prompt")
+        rows, pieces = numbered(rest, job.prompt_logprobs)
+        return Started(
+            job=index,
+            text=text,
+            ids=[len(pieces), *rows.ids.tolist()],
+            offsets=(offsets - added).clip(0).tolist(),
+            rows=rows,
+            scored=range(1, len(rest) + 1),
+            pieces=[*pieces, first.piece],
+        )
+
+    async def _generate(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
+        script, wary = None, self._dialect.may_merge_fragments
+        if job.logprobs:  # the upstream would cut the entries at a stop string in its own way
+            script, job = (
+                Transcript(index, job.logprobs, job.stop, wary=wary),
+                replace(job, stop=()),
+            )
+        reason: FinishReason | None = None
+        usage = None
+        async with aclosing(self._dialect.generate(job)) as parts:
+            async for part in parts:
+                reason, usage = part.finish or reason, part.usage or usage
+                if script:
+                    for event in script.take(part):
+                        yield event
+                    if script.stopped:
+                        break
+                elif part.text:
+                    yield Generated(job=index, text=part.text)
+        if not (script and script.stopped):
+            if reason is None:
+                raise cut_off()
+            usage = _counted(usage)
+            for event in script.finish(reason, usage) if script else ():
+                yield event
+        if script and script.stopped:
+            prompt = _counted(usage).prompt if usage else await self._prompt_tokens(job)
+            reason, usage = "stop", Usage(prompt, script.count)
+        assert reason and usage
+        if reason == "length" and usage.completion < (job.max_tokens or 0):
+            raise ContextLengthError(
+                f"The upstream server had room for {usage.completion} new tokens, "
+                f"not {job.max_tokens}.",
+                param="prompt",
+            )
+        yield Finished(
+            job=index,
+            reason=reason,
+            prompt_tokens=usage.prompt,
+            completion_tokens=usage.completion,
+            cached_tokens=usage.cached,
+        )
+
+    async def _prompt_tokens(self, job: Job) -> int:
+        """Only a reply's last chunk counts the prompt, so this asks for the shortest reply."""
+        parts = self._dialect.generate(Job(prompt=job.prompt, max_tokens=1))
+        usages = [part.usage async for part in parts if part.usage]
+        return _counted(usages[-1] if usages else None).prompt
+
+
+def _counted(usage: Usage | None) -> Usage:
+    if usage is None or not all(type(n) is int and 0 <= n < 2**40 for n in vars(usage).values()):
+        raise nonsense("no count of its tokens")
+    return usage
+
+
+def _own_way(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The upstream server makes the prompt's tokens itself, so '{name}' cannot be set.",
+        param=name,
+    )
+
+
+def sampler(dialect: TextDialect, *, chat: bool) -> Sampler:
+    """For probing one of the dialect's routes."""
+    prompt = ChatPrompt(messages=(Message("user", PROMPT),)) if chat else TextPrompt(PROMPT)
+
+    async def sample(sampling: Sampling, limit: int, k: int | None) -> Sample:
+        readout = None if k is None else Readout(k)
+        job = Job(prompt=prompt, max_tokens=limit, sampling=sampling, logprobs=readout)
+        parts = [part async for part in dialect.generate(job)]
+        _counted(next((part.usage for part in parts if part.usage), None))
+        tops = [[value for _, value in entry.top] for part in parts for entry in part.entries]
+        return Sample("".join(part.text for part in parts), tops)
+
+    return sample

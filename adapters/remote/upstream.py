@@ -1,0 +1,212 @@
+"""HTTP to the server behind a proxy: its key, pooled connections, time-outs and retries."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import re
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+import httpx
+import orjson
+
+from logprobe.adapters.remote.failures import from_reply, from_transport, nonsense
+from logprobe.contract import LoadError, LogprobeError
+from logprobe.contract.errors import OptionError, UpstreamTimeoutError, UpstreamUnavailableError
+
+Json = dict[str, Any]
+
+RETRIES = 2
+FIRST_PAUSE = 0.25
+LONGEST_PAUSE = 10.0
+"""A longer Retry-After is passed on to the client, whose own time-out we do not know."""
+CONNECTIONS = 64
+
+
+class Upstream:
+    """`root` is the server's URL without /v1, and `api` where its OpenAI routes are."""
+
+    def __init__(self, url: str, *, key_env: str | None = None, timeout: float = 300.0) -> None:
+        base = check_url(url)
+        self.root = base.removesuffix("/v1")
+        self.api = base if httpx.URL(base).path.strip("/") else f"{base}/v1"
+        if not 0 < timeout < 1e9:
+            raise OptionError("upstream_timeout", "must be a number of seconds above 0.")
+        self._timeout = timeout
+        self._key = None if key_env is None else _read_key(key_env)
+        self._headers = httpx.Headers(
+            {"content-type": "application/json", "user-agent": "logprobe"}
+        )
+        if self._key:
+            self._headers["authorization"] = f"Bearer {self._key}"
+        # Waiting for one of our own connections is no fault of the upstream's.
+        self._waits = httpx.Timeout(timeout, connect=min(timeout, 10), pool=None).as_dict()
+        self._options: Json = {
+            "verify": httpx.create_ssl_context(),
+            # uvicorn and llama-server drop an idle connection after 5 seconds.
+            "limits": httpx.Limits(max_connections=CONNECTIONS, keepalive_expiry=4),
+        }
+        self._blocking = httpx.Client(**self._options)
+        self._pool: tuple[asyncio.AbstractEventLoop, httpx.AsyncClient] | None = None
+        self._urls: dict[str, httpx.URL] = {}
+
+    def call_blocking(self, url: str, body: Json | None = None) -> Any:
+        """`call`, for a thread that may wait."""
+        request, attempt = self._request(url, body), 0
+        while True:
+            try:
+                response = self._blocking.send(request)
+                if response.is_success:
+                    return self._parse(response.content)
+                pause = self._pause(response, attempt)
+            except httpx.HTTPError as error:
+                pause = self._pause(error, attempt)
+            time.sleep(pause)
+            attempt += 1
+
+    async def call(self, url: str, body: Json | None = None) -> Any:
+        """The JSON that a POST of `body` gives, or a GET if there is none."""
+        return self._parse((await self._send(url, body, stream=False)).content)
+
+    async def stream(self, url: str, body: Json) -> AsyncGenerator[Any, None]:
+        """Each JSON value of an event stream, or of one a line. Closing it hangs up."""
+        response = await self._send(url, body, stream=True)
+        try:
+            async for line in _lines(response):
+                if line and not line.startswith((b":", b"event:", b"id:", b"retry:")):
+                    data = line.removeprefix(b"data:").strip()
+                    if data != b"[DONE]":
+                        yield self._parse(data)
+        except httpx.HTTPError as error:
+            raise from_transport(error, self._timeout) from None
+        finally:
+            await response.aclose()
+
+    async def release(self) -> None:
+        """Closes the connections of the running event loop."""
+        pool, self._pool = self._pool, None
+        if pool and pool[0] is asyncio.get_running_loop():
+            await pool[1].aclose()
+
+    def close(self) -> None:
+        self._blocking.close()
+
+    def _client(self) -> httpx.AsyncClient:
+        # Connections belong to one loop, and probing, serving and scripts each have their own.
+        loop, pool = asyncio.get_running_loop(), self._pool
+        if pool is None or pool[0] is not loop:
+            pool = self._pool = loop, httpx.AsyncClient(**self._options)
+        return pool[1]
+
+    def _request(self, url: str, body: Json | None) -> httpx.Request:
+        if url not in self._urls:
+            self._urls[url] = httpx.URL(url)
+        return httpx.Request(
+            "GET" if body is None else "POST",
+            self._urls[url],
+            headers=self._headers,
+            content=None if body is None else orjson.dumps(body),
+            extensions={"timeout": self._waits},
+        )
+
+    async def _send(self, url: str, body: Json | None, *, stream: bool) -> httpx.Response:
+        """Tries again only until a reply begins, so that no token can be given twice."""
+        request, attempt = self._request(url, body), 0
+        while True:
+            try:
+                response = await self._client().send(request, stream=stream)
+                if response.is_success:
+                    return response
+                try:
+                    await response.aread()
+                finally:
+                    await response.aclose()
+                pause = self._pause(response, attempt)
+            except httpx.HTTPError as error:
+                pause = self._pause(error, attempt)
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    def _pause(self, outcome: httpx.Response | httpx.HTTPError, attempt: int) -> float:
+        """How long to wait before the next attempt. Raises the failure if there is to be none."""
+        failure: LogprobeError
+        if isinstance(outcome, httpx.Response):
+            retry_after = outcome.headers.get("retry-after")
+            failure = from_reply(outcome.status_code, self._error(outcome.content), retry_after)
+            passing = isinstance(failure, UpstreamUnavailableError)
+        else:
+            failure = from_transport(outcome, self._timeout)
+            # A server that is slow would only get the same work again.
+            passing = not isinstance(failure, UpstreamTimeoutError)
+        asked = failure.retry_after or 0.0
+        if not passing or attempt >= RETRIES or asked > LONGEST_PAUSE:
+            raise failure from None
+        return max(asked, FIRST_PAUSE * 2.0**attempt * random.uniform(0.5, 1))
+
+    def _parse(self, data: bytes) -> Any:
+        try:
+            value = orjson.loads(data)
+        except orjson.JSONDecodeError:
+            raise nonsense("something other than JSON") from None
+        if isinstance(value, dict) and (error := value.get("error")):
+            # Within a stream, the status that a failure would have had is in its body.
+            code = error.get("code") if isinstance(error, dict) else None
+            kind = value.get("error_type")
+            status = code if isinstance(code, int) else _TGI_STATUS.get(str(kind), 500)
+            raise from_reply(status, self._error(data))
+        return value
+
+    def _error(self, data: bytes) -> Any:
+        try:
+            # Written anew, so that the key has one spelling however the server escaped it.
+            text = orjson.dumps(orjson.loads(data.decode(errors="replace"))).decode()
+            return orjson.loads(text.replace(self._key, "[key]") if self._key else text)
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            return None  # such as a gateway's page
+
+
+_TGI_STATUS = {"validation": 422, "overloaded": 429}
+
+
+def check_url(url: str) -> str:
+    """`url` without a last slash. The error does not repeat it, since it may hold a secret."""
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise LoadError("A proxy takes a server's URL, such as http://127.0.0.1:8080.")
+    if parsed.userinfo or parsed.query or parsed.fragment:
+        raise LoadError(
+            "A server's URL cannot hold a password or a query. Put the key in an environment "
+            "variable, and name that with --upstream-key-env."
+        )
+    return str(parsed).rstrip("/?#")
+
+
+def _read_key(name: str) -> str:
+    key = os.environ.get(name, "").strip()
+    if not key:
+        # Someone may have given the key itself.
+        shown = name if re.fullmatch(r"[A-Z][A-Z_]*[0-9]?", name) else "one"
+        raise OptionError(
+            "upstream_key_env", f"names an environment variable, and {shown} is unset."
+        )
+    if not re.fullmatch(r"[!#-\[\]-~]+", key):
+        raise OptionError("upstream_key_env", "names a variable that holds more than a key.")
+    return key
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's own `aiter_lines` also ends a line at U+2028, which a token may hold."""
+    parts: list[bytes] = []
+    async for chunk in response.aiter_bytes():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield b"".join([*parts, end]).strip()
+            parts = []
+        parts.append(rest)
+    yield b"".join(parts).strip()

@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "A hub id, a folder, a GGUF file, or the URL of a server."
 
 _ANY, _TORCH, _GGUF = "Model", "Model: transformers", "Model: GGUF"
+_PROXY = "Model: another server"
 
 
 def _flag(kind: Any, panel: str, text: str, least: float | None = None) -> Any:
@@ -40,6 +41,12 @@ FLAGS: dict[str, Any] = {
     "threads": _flag(int, _GGUF, "How many CPU threads llama.cpp uses.", 1),
     "gpu_layers": _flag(int, _GGUF, "How many layers go to the GPU; -1 for all.", -1),
     "kv_type": _flag(str, _GGUF, "The type of the KV cache, such as f32 or f16."),
+    "upstream_model": _flag(str, _PROXY, "Which of the server's models to serve."),
+    "upstream_key_env": _flag(str, _PROXY, "The environment variable that holds its API key."),
+    "upstream_timeout": _flag(
+        float, _PROXY, "The seconds that it may stay silent; by default 300."
+    ),
+    "tokenizer": _flag(str, _PROXY, "A hub id or a folder, if not the one that the server names."),
 }
 _OTHERS = _flag(list[str], _ANY, "KEY=VALUE: an option of a plugin's own. May be repeated.")
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from logprobe.cli.console import set_up_logging, working
 from logprobe.cli.listener import claim_port, run_server
-from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, with_model_options
+from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
+from logprobe.contract import Backend, LoadError
 
 
 @with_model_options
 def serve(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, typer.Argument(help=MODEL_HELP, show_default=DEFAULT_MODEL)
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file that lists several models to serve.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
@@ -38,14 +44,44 @@ def serve(
 ) -> None:
     """Serve a model behind the OpenAI API."""
     set_up_logging()
+    if config and (model or served_model_name or options):
+        given = "the model" if model else next(map(flag_name, options), "--served-model-name")
+        raise LoadError(f"With --config, {given} belongs in the file.")
     with claim_port(host, port) as listener:
-        with working(f"Loading {model}"):
-            from logprobe.adapters import load_backend
-            from logprobe.openai_layer import Settings, create_app
+        from logprobe.openai_layer import Settings, create_app
 
-            backend = load_backend(model, **options)
-        backends = dict.fromkeys(served_model_name or [model], backend)
-        settings = Settings(max_logprobs=max_logprobs, ignore_unknown_fields=ignore_unknown_fields)
-        if allow_image_host:
-            settings = replace(settings, allow_image_hosts=tuple(allow_image_host))
+        try:
+            settings = Settings(
+                max_logprobs=max_logprobs,
+                ignore_unknown_fields=ignore_unknown_fields,
+                allow_image_hosts=tuple(allow_image_host or ()),
+            )
+        except ValueError as error:
+            raise LoadError(f"--allow-image-host: {error}") from error
+        if config:
+            backends = _load_file(config)
+        else:
+            backends = _load_one(
+                DEFAULT_MODEL if model is None else model, served_model_name, options
+            )
         run_server(create_app(backends, settings), listener, backends)
+
+
+def _load_one(model: str, names: list[str] | None, options: dict[str, Any]) -> dict[str, Backend]:
+    from logprobe.adapters import load_backend
+    from logprobe.adapters.remote.plugins import is_url
+
+    # A URL is not shown until it is known to hold no secret.
+    with working("Probing the server" if is_url(model) else f"Loading {model}"):
+        backend = load_backend(model, **options)
+    return dict.fromkeys(names or [getattr(backend, "name", None) or model], backend)
+
+
+def _load_file(path: Path) -> dict[str, Backend]:
+    from logprobe.cli.config import read_config
+
+    backends: dict[str, Backend] = {}
+    for entry in read_config(path):
+        with working(f"Loading {entry.names[0]!r}"):
+            backends |= dict.fromkeys(entry.names, entry.load())
+    return backends

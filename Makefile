@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
 
 .PHONY: serve test lint types
 
@@ -17,9 +16,7 @@ lint: .venv/.dev types
 
 # mypy cannot follow setuptools' folder mapping, so it is shown the installed layout as symlinks.
 types: .venv/.dev
-	mkdir -p .mypy_path/logprobe
-	for package in $(PACKAGES); do ln -sfn ../../$$package .mypy_path/logprobe/$$package; done
-	$(BIN)/mypy
+	tools/uninstalled $(BIN)/mypy
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from logprobe.cli.backends import backends
+from logprobe.cli.check import check
+from logprobe.cli.reference import reference
 from logprobe.cli.score import score
 from logprobe.cli.serve import serve
 from logprobe.contract import LogprobeError
@@ -16,6 +18,8 @@ from logprobe.contract import LogprobeError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(score)
+app.command()(check)
+app.command()(reference)
 app.command()(backends)
 
 

@@ -38,8 +38,8 @@ class Arrays:
             shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
         return shifted
 
-    def descending(self, row: Array) -> Array:
-        return np.sort(row)[::-1]
+    def descending(self, rows: Array) -> Array:
+        return np.sort(rows)[:, ::-1]
 
     def largest(self, rows: Array, k: int) -> tuple[Ints, Floats]:
         """The ids and values, each [n, k], of each row's k largest, in any order."""

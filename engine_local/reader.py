@@ -12,8 +12,10 @@ from logprobe.engine_local.arrays import Array, Arrays
 from logprobe.engine_local.lane import NO_SLOTS, Turn
 from logprobe.engine_local.reductions import normalize, read, temper
 from logprobe.engine_local.row_cache import RowCache
-from logprobe.engine_local.sampler import distribution, draw
+from logprobe.engine_local.sampler import distributions, draw
 from logprobe.engine_local.scheduler import samples_from_cache
+
+_SAMPLED_NUMBERS = 2**22
 
 
 class StepReader:
@@ -45,39 +47,55 @@ class StepReader:
         logprobs = normalize(arrays, logits)
         edges, which = _locate(self._parents, slots)
         self._cache.store(arrays, slots, logprobs, which, self._children[edges], self._ids[edges])
+        self._score(slots, logits)
+        found = [
+            (t, i) for i, slot in enumerate(slots.tolist()) for t in self._sampling.get(slot, ())
+        ]
+        # Many choices of one prompt sample from one row, and each needs a copy of it.
+        batch = max(1, _SAMPLED_NUMBERS // logits.shape[1])
+        for first in range(0, len(found), batch):
+            turns, places = zip(*found[first : first + batch], strict=True)
+            self._sample(turns, logits, np.array(places))
+
+    def _score(self, slots: Ints, logits: Array) -> None:
+        """A prompt is never sampled, so its processed rows are its raw ones."""
         for turn, readout in self._scoring:
             here, which = _locate(turn.lane.path[turn.uncached], slots)
             if len(here):
                 positions = turn.uncached[here]
-                rows = self._in_mode(turn, readout, logits, logprobs, which)
-                scores = read(arrays, rows, turn.lane.ids[positions + 1], readout)
+                rows = self._in_mode([turn] * len(which), readout, logits, which)
+                scores = read(self._arrays, rows, turn.lane.ids[positions + 1], readout)
                 turn.prompt_rows.append((positions, scores))
-        for index, slot in enumerate(slots.tolist()):
-            for turn in self._sampling.get(slot, ()):
-                self._sample(turn, logits, logprobs, index)
 
-    def _sample(self, turn: Turn, logits: Array, logprobs: Array, index: int) -> None:
-        arrays, lane = self._arrays, turn.lane
-        processed = distribution(arrays, logits[index], lane.task, lane.ids)
-        turn.token = draw(arrays, processed, lane.seed, lane.generated)
-        if (readout := lane.task.logprobs) is not None:
+    def _sample(self, turns: Sequence[Turn], logits: Array, which: Ints) -> None:
+        arrays, lanes = self._arrays, [turn.lane for turn in turns]
+        processed = distributions(arrays, logits[arrays.put(which)], lanes)
+        tokens = draw(arrays, processed, lanes)
+        alike: dict[Readout, list[int]] = {}
+        for place, turn in enumerate(turns):
+            turn.token = int(tokens[place])
+            if (asked := turn.lane.task.logprobs) is not None:
+                alike.setdefault(asked, []).append(place)
+        for readout, places in alike.items():
+            some = [turns[place] for place in places]
             if readout.logprobs_mode == "processed_logprobs":
-                rows = processed[None]
+                rows = processed[arrays.put(np.array(places))]
             else:
-                rows = self._in_mode(turn, readout, logits, logprobs, np.array([index]))
-            turn.token_row = read(arrays, rows, np.array([turn.token]), readout)
+                rows = self._in_mode(some, readout, logits, which[places])
+            scores = read(arrays, rows, tokens[places], readout)
+            for index, turn in enumerate(some):
+                turn.token_row = scores[index : index + 1]
 
     def _in_mode(
-        self, turn: Turn, readout: Readout, logits: Array, logprobs: Array, which: Ints
+        self, turns: Sequence[Turn], readout: Readout, logits: Array, which: Ints
     ) -> Array:
-        """A prompt is never sampled, so its processed rows are its raw ones."""
-        index = self._arrays.put(which)
-        temperature = turn.lane.task.sampling.temperature
+        rows = logits[self._arrays.put(which)]
         if readout.logprobs_mode == "raw_logits":
-            return logits[index]
-        if readout.logprobs_mode == "scaled_logprobs" and temperature not in (0, 1):
-            return temper(self._arrays, logits[index], temperature)
-        return logprobs[index]
+            return rows
+        scaled = readout.logprobs_mode == "scaled_logprobs"
+        return temper(
+            self._arrays, rows, [t.lane.task.sampling.temperature * scaled for t in turns]
+        )
 
 
 def _locate(wanted: Ints, slots: Ints) -> tuple[Ints, Ints]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from logprobe.contract import ZERO_PROBABILITY, ModelError, Readout, Rows
@@ -17,12 +19,15 @@ def normalize(arrays: Arrays, logits: Array) -> Array:
     return logprobs
 
 
-def temper(arrays: Arrays, rows: Array, temperature: float) -> Array:
-    """Logits or logprobs, [n, vocab], to the logprobs at a temperature above 0."""
+def temper(arrays: Arrays, rows: Array, temperatures: Sequence[float]) -> Array:
+    """Logits, [n, vocab], to the logprobs at each row's temperature, where 0 counts as 1."""
+    if all(temperature in (0, 1) for temperature in temperatures):
+        return normalize(arrays, rows)
+    divisors = np.array([max(temperature or 1, 1e-30) for temperature in temperatures], np.float32)
     # Shifting first keeps the best token at 0, however small the temperature is.
     shifted = rows - arrays.xp.amax(rows, axis=-1, keepdims=True)
     with np.errstate(over="ignore"):
-        return normalize(arrays, shifted / max(temperature, 1e-30))
+        return normalize(arrays, shifted / arrays.put(divisors)[:, None])
 
 
 def top(arrays: Arrays, rows: Array, k: int) -> tuple[Ints, Floats]:

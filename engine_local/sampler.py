@@ -1,19 +1,21 @@
-"""Choosing the next token.
+"""Choosing the next token, for many lanes at once.
 
 The steps, in order: repetition penalty (over prompt and reply), frequency and presence penalties
 (over the reply), logit bias, the ban on ending before `min_tokens`, temperature, top-k, top-p,
-min-p, the draw.
+min-p, the draw. Nothing is read back from the device for a single lane.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from logprobe.contract import Sampling, Task
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.arrays import Array, Arrays
+from logprobe.engine_local.lane import Lane
 from logprobe.engine_local.reductions import normalize, temper
 
 
@@ -28,32 +30,41 @@ def takes_best(task: Task, generated: int) -> bool:
     )
 
 
-def distribution(arrays: Arrays, logits: Array, task: Task, ids: Ints) -> Array:
-    """The logprobs to draw from, [vocab], given the logits that follow `ids`."""
-    row = _adjust(arrays, logits, task, ids)
-    if task.sampling.temperature == 0:
+def distributions(arrays: Arrays, logits: Array, lanes: Sequence[Lane]) -> Array:
+    """The logprobs to draw from, [lanes, vocab], given the lanes' logits, which it overwrites."""
+    for index, lane in enumerate(lanes):
+        _adjust(arrays, logits[index], lane.task, lane.ids)
+    settings = [lane.task.sampling for lane in lanes]
+    rows = temper(arrays, logits, [sampling.temperature for sampling in settings])
+    greedy = np.array([sampling.temperature == 0 for sampling in settings])
+    cut = np.array([bool(s.top_k or s.top_p < 1 or s.min_p) for s in settings]) & ~greedy
+    if greedy.any():
+        which = arrays.put(np.flatnonzero(greedy))
         # The best logprob and not the best logit, so that a tie is broken as the top list has it.
-        best = arrays.xp.argmax(normalize(arrays, row[None])[0])
-        row[:] = -math.inf
-        row[best] = 0.0
-        return row
-    row = temper(arrays, row[None], task.sampling.temperature)[0]
-    return _truncate(arrays, row, task.sampling)
+        best = arrays.xp.argmax(rows[which], axis=1)
+        rows[which] = -math.inf
+        rows[which, best] = 0.0
+    if cut.any():
+        which = arrays.put(places := np.flatnonzero(cut))
+        rows[which] = _truncate(arrays, rows[which], [settings[place] for place in places])
+    return rows
 
 
-def draw(arrays: Arrays, logprobs: Array, seed: int, position: int) -> int:
-    """One token from `logprobs`, [vocab].
+def draw(arrays: Arrays, logprobs: Array, lanes: Sequence[Lane]) -> Ints:
+    """One token from each row of `logprobs`, [lanes, vocab].
 
     The noise depends on the seed and the position alone, so neither a batch nor a repeated step
     moves it. With Gumbel noise, rounding can change the token only at a near-tie.
     """
-    noise = arrays.gumbel((seed % 2**64, position), len(logprobs))
-    return int(arrays.xp.argmax(logprobs + noise))
+    noisy = arrays.copy(logprobs)
+    for index, lane in enumerate(lanes):
+        if lane.task.sampling.temperature:
+            noisy[index] += arrays.gumbel((lane.seed % 2**64, lane.generated), noisy.shape[1])
+    return arrays.get(arrays.xp.argmax(noisy, axis=1))
 
 
-def _adjust(arrays: Arrays, logits: Array, task: Task, ids: Ints) -> Array:
+def _adjust(arrays: Arrays, row: Array, task: Task, ids: Ints) -> None:
     sampling, xp = task.sampling, arrays.xp
-    row = arrays.copy(logits)
     reply = ids[len(task.ids) :]
     if sampling.repetition_penalty != 1:
         penalty = min(max(sampling.repetition_penalty, 1e-20), 1e20)  # stays finite in float32
@@ -67,20 +78,18 @@ def _adjust(arrays: Arrays, logits: Array, task: Task, ids: Ints) -> Array:
         biased = arrays.put(np.fromiter(sampling.logit_bias, np.int64))
         row[biased] += arrays.put(np.fromiter(sampling.logit_bias.values(), np.float32))
     if len(reply) < sampling.min_tokens and task.end_ids:
-        row[arrays.put(np.fromiter(task.end_ids, np.int64))] = -math.inf
-    return row
+        row[arrays.put(np.fromiter(task.end_ids, np.int64))] -= math.inf
 
 
-def _truncate(arrays: Arrays, row: Array, sampling: Sampling) -> Array:
+def _truncate(arrays: Arrays, rows: Array, settings: Sequence[Sampling]) -> Array:
     """Keeps every token as likely as the last one that top-k, top-p and min-p all allow."""
-    xp = arrays.xp
-    if not (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
-        return row
-    best = arrays.descending(row)[: sampling.top_k or None]
-    if sampling.top_p < 1:
-        mass = xp.cumsum(xp.exp(best), axis=0, dtype=xp.float64)
-        best = best[: 1 + int((mass < sampling.top_p * mass[-1]).sum())]
-    least = best[-1]
-    if sampling.min_p:
-        least = xp.maximum(least, best[0] + math.log(sampling.min_p))
-    return normalize(arrays, xp.where(row >= least, row, -math.inf)[None])[0]
+    xp, size = arrays.xp, rows.shape[1]
+    counts = np.array([min(sampling.top_k or size, size) for sampling in settings])
+    shares = np.array([s.top_p if s.top_p < 1 else math.inf for s in settings])
+    gaps = np.array([math.log(s.min_p) if s.min_p else -math.inf for s in settings], np.float32)
+    each, last = arrays.put(np.arange(len(rows))), arrays.put(counts - 1)
+    best = arrays.descending(rows)[:, : counts.max()]
+    mass = xp.cumsum(xp.exp(best), axis=1, dtype=xp.float64)
+    last = xp.minimum(last, (mass < (arrays.put(shares) * mass[each, last])[:, None]).sum(axis=1))
+    least = xp.maximum(best[each, last], best[:, 0] + arrays.put(gaps))
+    return normalize(arrays, xp.where(rows >= least[:, None], rows, -math.inf))

@@ -14,6 +14,7 @@ from logprobe.openai_layer.responses import ErrorReply
 from logprobe.openai_layer.routes_generation import add_generation_routes
 from logprobe.openai_layer.routes_llamacpp import add_llamacpp_routes
 from logprobe.openai_layer.routes_models import add_model_routes
+from logprobe.openai_layer.routes_page import add_page_routes
 from logprobe.openai_layer.routes_tokenizer import add_tokenizer_routes
 from logprobe.openai_layer.settings import Settings
 
@@ -48,4 +49,5 @@ def create_app(backends: Mapping[str, Backend], settings: Settings | None = None
         exception_handlers={404: no_such_route, 405: wrong_method},
     )
     app.include_router(create_router(backends, settings))
+    add_page_routes(app)
     return app

@@ -1,4 +1,11 @@
+import os
+from pathlib import Path
+
 import pytest
+
+# Triton reads this when it is first imported.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

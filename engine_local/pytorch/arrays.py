@@ -23,7 +23,7 @@ class TorchArrays(Arrays):
         self.device = device
 
     def put(self, host: NDArray[Any]) -> Array:
-        return torch.from_numpy(np.ascontiguousarray(host)).to(self.device)
+        return torch.from_numpy(np.ascontiguousarray(host)).to(self.device, non_blocking=True)
 
     def get(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.cpu().numpy())
@@ -34,12 +34,24 @@ class TorchArrays(Arrays):
     def log_softmax(self, rows: Array) -> Array:
         return torch.log_softmax(rows, dim=-1)
 
-    def descending(self, row: Array) -> Array:
-        return row.sort(descending=True).values
+    def descending(self, rows: Array) -> Array:
+        return rows.sort(descending=True).values
 
     def largest(self, rows: Array, k: int) -> tuple[Ints, Floats]:
-        values, ids = rows.topk(k, sorted=False)
-        return self.get(ids), self.get(values)
+        count, size = rows.shape
+        blocks = size // _BLOCK
+        if blocks < 4 * k:
+            values, ids = rows.topk(k, sorted=False)
+            return self.get(ids), self.get(values)
+        # The k largest lie in the k blocks with the largest maxima, or in the odd end. Maxima are
+        # vectorised and `topk` is not.
+        peaks = rows[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(dim=2)
+        firsts = peaks.topk(k, sorted=False).indices * _BLOCK
+        inside = (firsts[:, :, None] + torch.arange(_BLOCK, device=self.device)).flatten(1)
+        rest = torch.arange(blocks * _BLOCK, size, device=self.device)
+        ids = torch.cat([inside, rest.expand(count, -1)], dim=1)
+        values, places = rows.gather(1, ids).topk(k, sorted=False)
+        return self.get(ids.gather(1, places)), self.get(values)
 
     def ranks(self, rows: Array, which: Ints, ids: Ints) -> Ints:
         columns = torch.arange(rows.shape[1], device=self.device)
@@ -67,22 +79,8 @@ class CpuArrays(TorchArrays):
 
     _numpy = Arrays()
 
-    def descending(self, row: Array) -> Array:
-        return self.put(self._numpy.descending(row.numpy()))
-
-    def largest(self, rows: Array, k: int) -> tuple[Ints, Floats]:
-        count, size = rows.shape
-        blocks = size // _BLOCK
-        if blocks < 4 * k:
-            return super().largest(rows, k)
-        # The k largest lie in the k blocks with the largest maxima, or in the odd end. Maxima are
-        # vectorised and `topk` is not.
-        peaks = rows[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(dim=2)
-        firsts = peaks.topk(k, sorted=False).indices * _BLOCK
-        inside = (firsts[:, :, None] + torch.arange(_BLOCK)).flatten(1)
-        ids = torch.cat([inside, torch.arange(blocks * _BLOCK, size).expand(count, -1)], dim=1)
-        values, places = rows.gather(1, ids).topk(k, sorted=False)
-        return ids.gather(1, places).numpy(), values.numpy()
+    def descending(self, rows: Array) -> Array:
+        return self.put(self._numpy.descending(rows.numpy()))
 
     def ranks(self, rows: Array, which: Ints, ids: Ints) -> Ints:
         return self._numpy.ranks(rows.numpy(), which, ids)

@@ -9,11 +9,18 @@ import torch
 from logprobe.contract import ZERO_PROBABILITY, Readout, Sampling, Task
 from logprobe.engine_local import Engine, FunctionRunner
 from logprobe.engine_local.arrays import Arrays
+from logprobe.engine_local.native.arrays import NativeArrays
+from logprobe.engine_local.native.library import load_library
 from logprobe.engine_local.pytorch.arrays import CpuArrays, TorchArrays
 
 SIZE = 6007
 CPU = torch.device("cpu")
-ARRAYS = {"numpy": Arrays(), "torch": TorchArrays(CPU), "torch on the CPU": CpuArrays(CPU)}
+ARRAYS = {
+    "numpy": Arrays(),
+    "torch": TorchArrays(CPU),
+    "torch on the CPU": CpuArrays(CPU),
+    "kernels": NativeArrays(load_library()),
+}
 LOGITS = (3 * np.random.default_rng(0).standard_normal(SIZE)).astype(np.float32)
 ORDER = np.argsort(-LOGITS).tolist()
 
@@ -134,3 +141,19 @@ def test_a_seed_gives_one_output_alone_or_in_a_batch():
     tasks = [Task(ids=[0], max_tokens=8, sampling=Sampling(seed=seed)) for seed in (1, 2, 1)]
     one, other, again = (output.ids for output in engine.run(tasks))
     assert one == again == engine.run(tasks[:1])[0].ids != other
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_lanes_with_different_settings_do_not_disturb_each_other(name):
+    settings = [{}, {"temperature": 0, "logit_bias": {5: 9}}, {"top_k": 3}, {"top_p": 0.5}]
+    settings += [{"temperature": 2, "min_p": 0.1}, {"top_k": 50, "frequency_penalty": 2}]
+    tasks = [
+        Task(ids=[0], max_tokens=3, sampling=Sampling(seed=1, **options), logprobs=readout)
+        for options in settings
+        for readout in (Readout(4, (), "processed_logprobs"), Readout(2, (), "scaled_logprobs"))
+    ]
+    engine = Engine(FixedRunner(ARRAYS[name], LOGITS))
+    for task, together in zip(tasks, engine.run(tasks), strict=True):
+        alone = engine.run([task])[0]
+        assert together.ids == alone.ids
+        close(together.rows.top_logprobs, alone.rows.top_logprobs)

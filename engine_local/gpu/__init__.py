@@ -1,0 +1,1 @@
+"""The fast path on CUDA: Triton kernels and CUDA graphs for Llama-family models."""

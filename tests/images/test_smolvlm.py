@@ -1,0 +1,99 @@
+"""SmolVLM-256M-Instruct, against its own processor and plain forwards."""
+
+import asyncio
+import functools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from logprobe.adapters import load_backend
+from support.pictures import SMOL_VLM, assert_prompt_matches, plain_forward, user
+from support.wire import CHAT, Client
+
+QUESTION = "What colour is the circle?"
+OPENED = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
+END = "<end_of_utterance>"
+
+
+def circle(colour, size=(200, 150)):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).ellipse((50, 25, 150, 125), fill=colour)
+    return image
+
+
+@pytest.fixture(scope="module")
+def backend():
+    backend = load_backend(SMOL_VLM, cache_gb=0.5)
+    yield backend
+    asyncio.run(backend.aclose())
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained(SMOL_VLM)
+
+
+@pytest.fixture(scope="module")
+def plain(processor):
+    """From a text and a circle's colour to ids and rows. The slow encoder runs once a colour."""
+    model = AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32).eval()
+    encoded = {}
+
+    @functools.cache
+    @torch.inference_mode()
+    def forward(text, colour):
+        inputs = dict(
+            processor(
+                text=text, images=[circle(colour)], do_image_splitting=False, return_tensors="pt"
+            )
+        )
+        pixels = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
+        if colour not in encoded:
+            encoded[colour] = model.model.get_image_features(*pixels, return_dict=True)
+        inputs["mm_encoder_outputs"] = {"image": encoded[colour]}
+        return inputs["input_ids"][0].tolist(), plain_forward(model, inputs)
+
+    return forward
+
+
+def test_two_images_of_one_size_each_get_their_own_rows(backend, plain, processor):
+    for colour in ("red", "blue", "red"):
+        reply = Client(backend).whole(
+            CHAT,
+            messages=[user(circle(colour), QUESTION, detail="low")],
+            max_tokens=4,
+            temperature=0,
+            prompt_logprobs=3,
+            return_token_ids=True,
+        )
+        assert_prompt_matches(reply, *plain(OPENED, colour), processor.image_token_id)
+        assert colour in reply["choices"][0]["message"]["content"].lower()
+
+
+@pytest.mark.parametrize(("prefill", "kept"), [("", ""), ("It is ", " It is")])
+def test_candidates_follow_the_space_that_the_template_adds(backend, plain, prefill, kept):
+    labels = ["red", "red and green", "🔴"]
+    messages = [user(circle("red"), QUESTION, detail="low")]
+    messages += [{"role": "assistant", "content": prefill}] * bool(prefill)
+    reply = Client(backend).post(
+        "/v1/likelihood", json={"messages": messages, "candidates": labels}
+    )
+    seam = len(plain(OPENED + kept, "red")[0])
+    for label, candidate in zip(labels, reply.json()["candidates"], strict=True):
+        ids, rows = plain(f"{OPENED}{kept} {label}{END}", "red")
+        values = rows[np.arange(seam - 1, len(ids) - 1), ids[seam:]]
+        assert [token["id"] for token in candidate["tokens"]] == ids[seam:]
+        assert candidate["logprob"] == pytest.approx(values.sum(), abs=2e-3)
+        assert candidate["end_logprob"] == pytest.approx(values[-1], abs=2e-3)
+
+
+def test_an_image_is_split_unless_its_detail_is_low(backend, processor):
+    image = circle("red", (900, 200))
+    for detail, split in (("auto", True), ("high", True), ("low", False)):
+        body = {"messages": [user(image, QUESTION, detail=detail)]}
+        expected = processor(text=OPENED, images=[image], do_image_splitting=split)["input_ids"][0]
+        assert Client(backend).post("/tokenize", json=body).json()["tokens"] == list(expected)
+        assert (len(expected) > 128) == split

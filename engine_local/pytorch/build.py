@@ -107,7 +107,8 @@ class Trial:
             return self.logprobs(input_ids=torch.tensor([ids], device=model.device))
 
         def checked(runner: _R) -> _R:
-            for find in (functools.partial(row_errors, reference=reference), *more):
+            require_close(row_errors(runner, reference), model.dtype)
+            for find in more:
                 require_close(find(runner), model.dtype)
             return runner
 

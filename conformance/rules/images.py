@@ -19,7 +19,7 @@ _SEEN = ("chat.images.seen",)
 
 
 def _png(*colour: int) -> bytes:
-    """A square of one RGB or RGBA colour. It is not compressed, so like squares are equally long."""
+    """A square of one RGB or RGBA colour. Uncompressed, so that the files are equally long too."""
 
     def chunk(body: bytes) -> bytes:
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

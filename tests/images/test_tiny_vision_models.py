@@ -181,3 +181,16 @@ def test_a_model_whose_images_come_out_wrong_takes_text_alone(tmp_path, monkeypa
     refusal = served.client.refusal(CHAT, messages=[user(noise(1))])
     assert refusal == (400, "messages[0].content[0].type", "unsupported_value")
     asyncio.run(served.backend.aclose())
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl"])
+def test_bfloat16(kind, tmp_path):
+    served = Served(kind, tmp_path, dtype="bfloat16", cache_gb=0.02)
+    items = ["See", noise(1), "and say what it is."]
+    rows = served.client.whole(CHAT, messages=[user(*items)], **SCORE)["prompt_logprobs"]
+    ids, plain = served.plain(items)
+    errors = [
+        row[str(ids[i])]["logprob"] - plain[i - 1, ids[i]] for i, row in enumerate(rows) if row
+    ]
+    assert np.abs(errors).mean() < 0.05
+    asyncio.run(served.backend.aclose())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -31,7 +32,9 @@ class Client:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         # A connection is not reused, as servers drop theirs after an error without saying so.
         limits = httpx.Limits(max_keepalive_connections=0)
-        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits)
+        # Loading the certificates takes longer than most rules, and plain HTTP needs none.
+        verify = self.root.startswith("https:") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits, verify=verify)
         self._timeout = timeout
         self._lock = threading.Lock()
         self._silences = 0  # in a row

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from logprobe.conformance.compare import own_values_agree, same_best, same_generation, same_scores
 from logprobe.conformance.probe import PROMPT, K, Probe
-from logprobe.conformance.replies import Entry, Reply, Route
-from logprobe.conformance.rule import Source, rule
-from logprobe.conformance.signals import Inconclusive, Violation, expect, expect_equal
+from logprobe.conformance.replies import Choice, Entry, Reply, Route
+from logprobe.conformance.rule import Profile, Source, rule
+from logprobe.conformance.signals import Inconclusive, Unsupported, Violation, expect, expect_equal
 from logprobe.conformance.vocabulary import PLAIN_IDS, find_ids, force, look_up, unlikely_id
 
 HARD_TEXT = "Go 😀 to  \U0002070e café\n\nnaïve 猫 and end"
@@ -28,6 +30,25 @@ def only_first_is_null(entries: Sequence[Entry]) -> None:
 
 def some_ids(count: int) -> list[int]:
     return random.Random(0).choices(PLAIN_IDS, k=count)
+
+
+def _generation(probe: Probe) -> tuple[Choice, str | list[int]]:
+    """A greedy choice, and its prompt and completion as one prompt: in ids, if the server tells."""
+    if probe.server.options.profile.includes(Profile.VLLM):
+        with suppress(Unsupported):
+            made = probe.generate(Route.COMPLETIONS, return_token_ids=True).choice
+            if made.each("prompt_token_ids") and made.each("token_ids"):
+                return made, [*made.each("prompt_token_ids")[0], *made.each("token_ids")[0]]
+    made = probe.generate(Route.COMPLETIONS).choice
+    return made, PROMPT + made.text
+
+
+def _same_token(probe: Probe, echoed: Entry, made: Entry) -> bool:
+    """SentencePiece has two tokens for a letter, a piece and a byte. They share a row, no more."""
+    if echoed.token == made.token and len(made.piece) == 1 and echoed.top and made.top:
+        same_row = abs(echoed.values[0] - made.values[0]) <= probe.tolerance
+        return not same_row or abs(echoed.logprob - made.logprob) <= probe.tolerance
+    return echoed.token == made.token
 
 
 @rule(
@@ -117,13 +138,13 @@ def score_only(probe: Probe) -> None:
     needs=("completions.echo.own-entry", "completions.values.greedy-is-best"),
 )
 def rescore(probe: Probe) -> None:
-    made = probe.generate(Route.COMPLETIONS).choice
+    made, prompt = _generation(probe)
     start = len(prompt_entries(probe.echo()))
-    again = prompt_entries(probe.echo(PROMPT + made.text))[start:]
+    again = prompt_entries(probe.echo(prompt))[start:]
     compared = 0
     for ours, theirs in zip(again, made.entries, strict=False):
-        if ours.token != theirs.token:  # the text splits in another way from here on
-            break
+        if isinstance(prompt, str) and not _same_token(probe, ours, theirs):
+            break  # the text splits in another way from here on
         where = f"at new token {compared}, as when it was generated"
         probe.close(ours.logprob, theirs.logprob, f"the logprob of {ours.token!r} {where}")
         same_best(probe, ours, theirs, 1, where)
@@ -143,7 +164,10 @@ def next_token(probe: Probe) -> None:
     scored = prompt_entries(probe.echo(ids))
     for size in (2, 7, 11):
         offered = probe.one_token(Route.COMPLETIONS, prompt=ids[:size]).first
-        same_best(probe, scored[size - len(ids)], offered, 2, f"after {size} ids")
+        entry = scored[size - len(ids)]
+        # The prompt's own token may share its spelling with one that is offered.
+        others = [replace(o, token="") if o.token == entry.token else o for o in entry.top]
+        same_best(probe, replace(entry, top=tuple(others)), offered, 2, f"after {size} ids")
 
 
 @rule(

@@ -14,6 +14,10 @@ from logprobe.conformance.signals import Unsupported, Violation, expect, expect_
 _VALID = ("*.reply.valid",)
 
 
+def _prompt_field(route: Route) -> str:
+    return "messages" if route is Route.CHAT else "prompt"
+
+
 def _error(exchange: Exchange, what: str) -> Json:
     exchange.require_refusal(what)
     body = exchange.json()
@@ -42,7 +46,7 @@ def _served(exchange: Exchange, what: str) -> None:
     needs=_VALID,
 )
 def bad_input(probe: Probe, route: Route) -> None:
-    field = "messages" if route is Route.CHAT else "prompt"
+    field = _prompt_field(route)
     cases: list[dict[str, Json]] = [{field: 5}, {"temperature": "hot"}, {"k": "many"}]
     if probe.strict:
         cases += [{field: []}, {"k": -2}, {"n": 0}, {"logit_bias": {"-1": 1}}, {"stop": [1]}]
@@ -62,7 +66,7 @@ def bad_input(probe: Probe, route: Route) -> None:
 )
 def envelope(probe: Probe) -> None:
     route = working_route(probe)
-    cases = [lambda: probe.attempt(route, temperature="hot")]
+    cases = [lambda: probe.attempt(route, k=None, **{_prompt_field(route): 5})]
     if probe.strict:
         cases += [lambda: probe.send("/v1/no-such-route"), lambda: probe.send(route.path)]
     for case in cases:

@@ -80,7 +80,8 @@ def no_alternatives(probe: Probe, route: Route) -> None:
     for fields in ({}, {"top_logprobs": OMIT}) if chat else ({},):
         entry = probe.one_token(route, k=0, **fields).first
         expect(not entry.null, "a number for the token", entry)
-        probe.convention("alternatives at k = 0", str(len(entry.top)), ours="0" if chat else "1")
+        topic = "alternatives without `top_logprobs`" if fields else "alternatives at k = 0"
+        probe.convention(topic, str(len(entry.top)), ours="0" if chat else "1")
 
 
 @rule(

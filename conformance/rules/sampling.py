@@ -47,6 +47,21 @@ def _temperature_class(probe: Probe, route: Route, **fields: Json) -> str:
     return "after temperature"
 
 
+def _is(probe: Probe, got: Entry, wanted: Entry) -> bool:
+    """Two ids can share a spelling, so the value has to fit as well, unless a bias made it 0."""
+    fits = abs(got.logprob - wanted.logprob) <= probe.tolerance or got.logprob > -1e-3
+    return got.token == wanted.token and fits
+
+
+def _id_of(probe: Probe, route: Route, first: Entry) -> int | None:
+    """The id of the first token, if tokenising its spelling really gives that token."""
+    for token in find_ids(probe, first.token)[-1:]:
+        forced = probe.one_token(route, logit_bias=force(token)).entries
+        if forced and _is(probe, forced[0], first):
+            return token
+    return None
+
+
 @on_both_routes(
     "*.sampling.bias",
     "A `logit_bias` of 100 forces a token, and one of -100 bans it.",
@@ -58,9 +73,11 @@ def bias(probe: Probe, route: Route) -> None:
     forced = probe.generate(route, k=1, max_tokens=2, logit_bias=force(unlikely_id(probe))).choice
     twice = len(forced.tokens) == 2 and len({token.strip() for token in forced.tokens}) == 1
     expect(twice and forced.tokens[0] != free.token, "the biased token, twice", forced.tokens)
-    if len(ids := find_ids(probe, free.token)) == 1 and free.token.startswith(" "):
-        token = probe.one_token(route, logit_bias={str(ids[0]): -100}).choice.text
-        expect(token != free.token, f"any token but the banned {free.token!r}", token)
+    if (token := _id_of(probe, route, free)) is None:
+        probe.note("no ban was tried, as the likeliest token's id is unknown")
+        return
+    for entry in probe.one_token(route, logit_bias={str(token): -100}).entries:
+        expect(not _is(probe, entry, free), f"any token but the banned {free.token!r}", entry)
 
 
 @on_both_routes(

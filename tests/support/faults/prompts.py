@@ -1,0 +1,146 @@
+"""Prompts that are scored wrongly, or that the model sees as other tokens."""
+
+from itertools import pairwise
+
+from support.faults import edit, fault
+from support.faults.rows import drift, each_row, rewrite
+from support.toy import CONTROLS
+
+START = CONTROLS["<|start|>"]
+
+
+def _ids(call):
+    prompt = call.get("prompt")
+    return prompt if isinstance(prompt, list) and isinstance(prompt[0], int) else None
+
+
+@edit("completions.echo.scores")
+def only_new_tokens_are_scored(call, answer):
+    if call.get("echo"):
+        rewrite(answer, lambda rows: rows[-1:])
+
+
+@edit("completions.echo.scores")
+def first_token_scores_zero(call, answer):
+    rewrite(answer, lambda rows: [row | {"logprob": row["logprob"] or 0.0} for row in rows])
+
+
+@fault("completions.echo.scores")
+def echo_needs_an_alternative(call):
+    answer = call.forward()
+    if call.k == 0:
+        only_new_tokens_are_scored(call, answer)
+    return answer
+
+
+@edit("completions.echo.own-entry")
+def prompt_values_rounded_in_one_array(call, answer):
+    if call.get("echo"):
+        each_row(answer, lambda row: row.update(logprob=round(row["logprob"], 6)))
+
+
+@fault("completions.echo.score-only", "chat.prompt-logprobs.score-only")
+def zero_tokens_means_one(call):
+    return call.forward(max_tokens=call.get("max_tokens") or 1)
+
+
+@edit("completions.echo.rescore")
+def echo_is_self_consistent_and_wrong(call, answer):
+    if call.get("echo"):
+        drift(answer)
+
+
+@edit("completions.echo.rescore")
+def echo_reads_the_next_row(call, answer):
+    """Each token gets the alternatives of the position after it, and its value among them."""
+
+    def shift(rows):
+        for row, later in pairwise(rows[1:]):
+            top = {other["token"]: other["logprob"] for other in later["top_logprobs"]}
+            top.setdefault(row["token"], min(top.values()) - 1)
+            others = [{"token": token, "logprob": value} for token, value in top.items()]
+            row.update(logprob=top[row["token"]], top_logprobs=others)
+        return rows
+
+    if call.get("echo"):
+        rewrite(answer, shift)
+
+
+@edit("completions.ids.same-as-text")
+def echo_of_ids_is_wrong(call, answer):
+    if call.get("echo") and _ids(call):
+        drift(answer)
+
+
+@edit("completions.echo.next-token")
+def echo_of_short_prompts_is_wrong(call, answer):
+    if call.get("echo") and len(call.get("prompt")) < 16:
+        drift(answer)
+
+
+@edit("completions.echo.prefix")
+def null_at_the_start_of_each_chunk(call, answer):
+    def blank(rows):
+        return [r | {"logprob": None} if n and n % 256 == 0 else r for n, r in enumerate(rows)]
+
+    rewrite(answer, blank)
+
+
+@edit("completions.echo.prefix")
+def padding_leaks_into_scores(call, answer):
+    if len(_ids(call) or []) == 17:
+        drift(answer)
+
+
+@fault("completions.echo.sampler")
+def prompt_scores_follow_the_temperature(call):
+    return call.forward(logprobs_mode="scaled_logprobs")
+
+
+@edit("completions.echo.stop")
+def stop_matches_in_the_prompt(call, answer):
+    for stop in call.get("stop", []):
+        answer.choices[0]["text"] = answer.choices[0]["text"].partition(stop)[0]
+
+
+@fault("completions.ids.as-given")
+def id_zero_is_padding(call):
+    return call.forward(prompt=[id for id in ids if id]) if (ids := _ids(call)) else call.forward()
+
+
+@fault("completions.ids.out-of-range")
+def ids_wrap_around(call):
+    return call.forward(prompt=[id % 256 for id in ids]) if (ids := _ids(call)) else call.forward()
+
+
+@fault("completions.ids.split")
+def ids_become_text(call):
+    if ids := _ids(call):
+        return call.forward(prompt=call.ask("/detokenize", tokens=ids)["prompt"])
+    return call.forward()
+
+
+@fault("completions.prompt.special-tokens", "completions.reference.prompt-tokens")
+def bos_is_always_added(call):
+    prompt = call.get("prompt")
+    return call.forward(prompt=f"<|start|>{prompt}") if isinstance(prompt, str) else call.forward()
+
+
+@fault("chat.reference.prompt-tokens")
+def another_system_prompt(call):
+    return call.forward(messages=[{"role": "system", "content": "Help."}, *call.get("messages")])
+
+
+@fault("chat.prompt.same-as-ids")
+def another_template_of_the_same_length(call):
+    messages = [m | {"content": m["content"].replace(".", "!")} for m in call.get("messages")]
+    return call.forward(messages=messages)
+
+
+@edit("chat.prompt.single-bos")
+def bos_twice(call, answer):
+    for doc in answer.docs:
+        if doc.get("prompt_token_ids"):
+            doc["prompt_token_ids"].insert(0, START)
+        if doc.get("usage"):
+            doc["usage"]["prompt_tokens"] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future
@@ -55,7 +56,7 @@ class Perplexity:
 
     def weight(self, row: Row) -> int:
         """About how many characters the model will read."""
-        return sum(len(value) for value in row.values() if isinstance(value, str))
+        return _characters(row, self.inputs)
 
     async def __call__(self, backend: Backend, row: Row) -> Result:
         return asdict(await score_text(backend, _cell(row, self.column)))
@@ -97,7 +98,7 @@ class Classification:
         return {name: self.column if name == TEXT else name for name in names}
 
     def weight(self, row: Row) -> int:
-        return Perplexity().weight(row) + sum(len(label) + 8 for label in self.labels)
+        return _characters(row, self.inputs) + sum(len(label) + 8 for label in self.labels)
 
     async def __call__(self, backend: Backend, row: Row) -> Result:
         values = {name: _cell(row, column) for name, column in self._places.items()}
@@ -162,15 +163,20 @@ async def _try(backend: Backend, measure: Measure, row: Row) -> Result | Logprob
         raise
 
 
+def _characters(row: Row, columns: Iterable[str]) -> int:
+    values = (row[name] for column in columns for name in matches(column, row))
+    return sum(len(value) for value in values if isinstance(value, str))
+
+
 def _cell(row: Row, column: str) -> str:
     found = matches(column, row)
     if len(found) != 1:
         raise RequestError(f"It has {'more than one' if found else 'no'} {quoted(column)}.")
     value = row[found[0]]
-    if type(value) in (int, float):
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if not isinstance(value, str):
-        kind = "null" if value is None else f"a {type(value).__name__}"
+        kind = "null" if value is None or value != value else f"a {type(value).__name__}"
         raise RequestError(f"Its {quoted(column)} is {kind}, not text.")
     if UNDECODED.search(value):
         raise RequestError(f"Its {quoted(column)} holds half of a character.")

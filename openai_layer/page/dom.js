@@ -10,6 +10,7 @@ export function element(tag, properties = {}, ...children) {
 
 export function percent(share) {
   if (share > 0 && share < 0.00001) return "<0.001%";
+  if (share < 1 && share > 0.999) return ">99.9%";
   const value = share * 100;
   return `${value.toFixed(value >= 1 || value === 0 ? 1 : value >= 0.1 ? 2 : 3)}%`;
 }

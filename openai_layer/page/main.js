@@ -11,12 +11,12 @@ const surprise = new Panel("surprise");
 const shares = new Panel("shares");
 const modes = {
   text: {
-    labels: "Paris\nLondon\nLyon\nLas Vegas",
+    labels: "elevator\nstairs\nfoot\nhelicopter",
     hint: "Each is scored as what comes next, after a space.",
   },
   chat: {
     labels: "Yes\nNo",
-    hint: "Each is scored as the whole reply, through the end of the turn.",
+    hint: "Each is scored as the whole of the reply.",
   },
 };
 let models = [];

@@ -71,7 +71,8 @@ function showTip(span) {
   tip.replaceChildren(...tipContent(tokenOf.get(span)));
   tip.hidden = false;
   span.setAttribute("aria-describedby", tip.id);
-  const near = span.getClientRects()[0];
+  // A token's leading space may be left behind at the end of the line before.
+  const [near] = [...span.getClientRects()].sort((a, b) => b.width - a.width);
   const { clientWidth, clientHeight } = document.documentElement;
   const left = Math.max(8, Math.min(near.left, clientWidth - tip.offsetWidth - 8));
   const [below, above] = [near.bottom + 8, near.top - tip.offsetHeight - 8];

@@ -1,0 +1,95 @@
+"""What `logprobe score` costs, on Banking77.
+
+    python benchmarks/score_files.py labels [MODEL] [ROWS]   # 100 messages among 77 labels
+    python benchmarks/score_files.py growth [MODEL] [ROWS]   # 300 rows against ten times as many
+    python benchmarks/score_files.py growth toy 20000        # the same, with no model's cost
+
+`labels` also counts the tokens that went through the model, against the distinct ones and those
+that a prompt for each label would send.
+"""
+
+import csv
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from logprobe.adapters import load_backend
+from logprobe.scoring.files import FileRun
+from logprobe.scoring.label_lists import read_labels
+from logprobe.scoring.loop import LoopThread
+from logprobe.scoring.measures import Classification
+from logprobe.scoring.source import Hints, open_source
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path.append(str(TESTS))
+
+from support.server import LOGPROBE, SHARED  # noqa: E402
+
+DATA = SHARED / "data/banking77"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def labels(folder, model=SMOL, rows="100"):
+    backend, loop, output = load_backend(model, cache_gb=0), LoopThread(), folder / "out.jsonl"
+    prompts, run = [], backend.run
+
+    def recording(jobs):
+        prompts.extend(job.prompt.ids for job in jobs)
+        return run(jobs)
+
+    backend.run = recording
+    measure = Classification(labels=read_labels(DATA / "categories.json"))
+    with open_source(DATA / "test.csv", measure.inputs, Hints()) as source:
+        began = time.perf_counter()
+        FileRun(
+            source=source, measure=measure, model=model, options={}, output=output, limit=int(rows)
+        ).run(loop, backend, lambda *_: None)
+        seconds = time.perf_counter() - began
+    loop.close(backend.aclose())
+
+    prompts.sort()
+    overlaps = [len(os.path.commonprefix(pair)) for pair in itertools.pairwise(prompts)]
+    sent, computed = sum(map(len, prompts)), backend.model.engine.tokens_computed
+    results = [json.loads(line) for line in output.read_text().splitlines()]
+    right = sum(row["best_label"] == row["category"] for row in results)
+    print(f"{len(results)} rows in {seconds:.1f} s; {right} have the data set's label")
+    print(f"tokens: {min(overlaps)} in the instruction, {sent:,} in all the prompts,")
+    print(f"{sent - sum(overlaps):,} distinct, {computed:,} computed: 1/{sent / computed:.0f}")
+
+
+def growth(folder, model=SMOL, rows="300"):
+    with (DATA / "test.csv").open(newline="", encoding="utf-8") as file:
+        texts = [row["text"] for row in csv.DictReader(file)][::10]
+    command = [LOGPROBE, "score", model]
+    if model == "toy":
+        command, texts = [sys.executable, "-m", "support.toy_score", "0", model], [""]
+    found = []
+    for count in (int(rows), 10 * int(rows)):
+        path = folder / f"{count}.csv"
+        with path.open("w", newline="", encoding="utf-8") as file:
+            # Each starts in its own way, so that the longer file gains nothing from the cache.
+            lines = ([f"{i:06}"[::-1] + texts[i % len(texts)]] for i in range(count))
+            csv.writer(file).writerows(itertools.chain([["text"]], lines))
+        with subprocess.Popen(
+            [*command, path, "--output", path.with_suffix(".jsonl")],
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=TESTS,
+        ) as process:
+            said = process.stderr.read()
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+        seconds = float(re.search(rf"Scored {count:,} .* in ([\d.]+) s", said)[1])
+        print(f"{count:>7,} rows: {seconds:6.1f} s after loading, {peak:5.0f} MB at the peak")
+        found.append((seconds, peak))
+    print(f"time x{found[1][0] / found[0][0]:.1f}, memory x{found[1][1] / found[0][1]:.2f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"labels": labels, "growth": growth}[sys.argv[1]](Path(scratch), *sys.argv[2:])

@@ -1,0 +1,190 @@
+"""The page, in headless Chromium."""
+
+import json
+import math
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from logprobe.scoring import Scorer
+from support.pictures import file_of, noise
+from support.toy import END, PIECES, ToyTokenizer, toy_logprobs
+from support.toy_score import toy_sum
+
+encode = ToyTokenizer().encode
+
+
+def score(page, text=None, labels=""):
+    if text is not None:
+        page.locator("form textarea:visible").first.fill(text)
+    if labels is not None:
+        page.fill("#labels", labels)
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("[aria-busy]")).to_have_count(0, timeout=120_000)
+
+
+def table(page, selector):
+    """The rows as (name, logprob)."""
+    cells = page.locator(f"{selector} tr").evaluate_all(
+        "rows => rows.map(row => [row.firstChild.textContent, row.lastChild.textContent])"
+    )
+    return [(name, float(value.replace("−", "-"))) for name, value in cells]
+
+
+def surprises(page):
+    script = "all => all.map(token => token.style.getPropertyValue('--surprise'))"
+    return [float(value) for value in page.locator(".token").evaluate_all(script) if value]
+
+
+def expected_surprises(ids):
+    logprobs = toy_logprobs(ids)[np.arange(len(ids) - 1), ids[1:]]
+    return pytest.approx(np.minimum(1, -logprobs / math.log(2) / 16), abs=1e-4)
+
+
+def test_tokens_are_coloured_by_surprise_and_show_alternatives_on_hover(page):
+    text = "Hello world 🙂 the cat"
+    score(page, text)
+    ids = encode(text)
+    assert page.locator("#tokens").text_content() == text
+    assert surprises(page) == expected_surprises(ids)
+    expect(page.locator("#totals")).to_contain_text(f"{-toy_sum(ids, 1):.2f}")
+
+    page.locator(".token").nth(1).hover()
+    row = toy_logprobs(ids)[0]
+    shown = sorted({*np.argsort(-row)[:5], ids[1]}, key=lambda token: -row[token])
+    assert table(page, "#tip") == [
+        (PIECES[token].decode().replace(" ", "␣"), pytest.approx(row[token], abs=0.006))
+        for token in shown
+    ]
+    expect(page.locator("#tip .marked")).to_contain_text("␣world")
+
+
+def test_the_keyboard_alone_will_do(page):
+    keys = page.keyboard
+    for key in ("Tab", "Tab", "Tab", "Tab", "Control+A"):
+        keys.press(key)
+    keys.type("Hello world the cat")
+    for key in ("Tab", "Tab", "Enter"):
+        keys.press(key)
+    expect(page.get_by_role("status")).to_have_text("Scored")
+    for key in ("Tab", "Tab", "Tab", "End", "ArrowLeft"):
+        keys.press(key)
+    expect(page.locator(":focus")).to_have_text("the")
+    expect(page.locator(":focus")).to_have_attribute("aria-describedby", "tip")
+    expect(page.locator("#tip .marked")).to_contain_text("␣the")
+    keys.press("Escape")
+    expect(page.locator("#tip")).to_be_hidden()
+    keys.press("Tab")
+    expect(page.locator(":focus")).to_have_text("Request")
+
+
+def test_a_chat_shows_its_tokens_its_reply_and_the_labels_bars(page):
+    page.get_by_label("Chat").check()
+    page.fill("#new-tokens", "2")
+    score(page, "Hello", labels="a\n\nb\n a")
+    ids = encode("<|start|>user\nHello<|end|>\n<|start|>assistant\n")
+    sums = {label: toy_sum([*ids, ord(label), END], len(ids)) for label in "ab"}
+    ranked = sorted(sums, key=sums.get, reverse=True)
+    assert table(page, "#bars") == [(x, pytest.approx(sums[x], abs=0.006)) for x in ranked]
+    shares = page.locator("#bars .bar").evaluate_all(
+        "bars => bars.map(bar => Number(bar.style.getPropertyValue('--share')))"
+    )
+    total = np.logaddexp(*sums.values())
+    assert shares == pytest.approx([math.exp(sums[label] - total) for label in ranked], abs=1e-4)
+    for _ in range(2):
+        ids.append(int(toy_logprobs(ids)[-1].argmax()))
+    assert surprises(page) == expected_surprises(ids)
+    expect(page.locator(".token").first).to_have_text("<|start|>")
+    expect(page.locator(".token.written")).to_have_count(2)
+
+
+def test_text_stays_text_on_the_page_and_in_the_copied_command(page):
+    text = """<img src=x onerror="alert(1)"> it's $(echo no) `echo no` \\n é"""
+    score(page, text, labels="<b>a</b>\n<script>b")
+    assert page.locator("#tokens").text_content() == text
+    assert {name for name, _ in table(page, "#bars")} == {"<b>a</b>", "<script>b"}
+    expect(page.locator("#results :is(img, b, script), header i")).to_have_count(0)
+    assert run_copied(page, "#surprise")["choices"][0]["text"] == text
+    assert run_copied(page, "#shares")["candidates"][0]["text"] == " <b>a</b>"
+
+
+def run_copied(page, card):
+    page.click(f"{card} .copy")
+    expect(page.locator(f"{card} .copy")).to_have_text("Copied")
+    command = page.evaluate("navigator.clipboard.readText()")
+    done = subprocess.run(["sh"], input=command, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout)
+
+
+def test_a_refusal_replaces_the_old_numbers(page):
+    score(page, "Hello world")
+    score(page, "x" * 140_000)
+    expect(page.locator("#surprise .error")).to_contain_text("context length")
+    expect(page.locator("#tokens")).to_be_hidden()
+    # Too long for one argument of a command, as a request with a photograph is.
+    assert run_copied(page, "#surprise")["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_model_is_offered_only_what_it_can_do(page):
+    page.select_option("#model", "<i>hosted</i>")
+    expect(page.get_by_label("Chat")).to_be_checked()
+    expect(page.locator("#labels")).to_be_hidden()
+    score(page, "Hello", labels=None)
+    expect(page.locator(".token.written")).to_have_count(32)
+    drop(page, b"\x89PNG")
+    expect(page.locator("#problem")).to_have_text("This model does not take images.")
+
+
+def test_a_dropped_image_is_scored_as_it_is_from_python(page, seer):
+    page.select_option("#model", "seer")
+    drop(page, picture := file_of(noise(1)))
+    expect(page.get_by_alt_text("a.png")).to_be_visible()
+    score(page, "What?", labels="cat\ndog")
+    expect(page.locator(".token.picture")).to_have_text("image, 16 tokens")
+    with Scorer(seer) as scorer:
+        ranked = scorer.rank([{"role": "user", "content": [picture, "What?"]}], ["cat", "dog"])
+    assert table(page, "#bars") == [(r.text, pytest.approx(r.logprob, abs=0.006)) for r in ranked]
+    page.get_by_label("Remove a.png").click()
+    score(page, labels="cat\ndog")
+    expect(page.locator(".token.picture")).to_have_count(0)
+    assert dict(table(page, "#bars"))[ranked[0].text] != pytest.approx(ranked[0].logprob, abs=0.01)
+
+
+def drop(page, data):
+    transfer = page.evaluate_handle(
+        """bytes => {
+          const transfer = new DataTransfer();
+          transfer.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+          return transfer;
+        }""",
+        list(data),
+    )
+    page.dispatch_event("#form", "drop", {"dataTransfer": transfer})
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_hottest_token_is_readable_and_a_phone_does_not_scroll_sideways(page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": 360, "height": 700})
+    score(page, "Hello\x01" + "w" * 80, labels="w" * 80 + "\nb")
+    assert surprises(page)[0] == 1
+    ink, heat, card = (
+        np.array([float(number) for number in re.findall(r"[\d.]+", colour)])
+        for colour in page.locator(".token")
+        .nth(1)
+        .evaluate(
+            """token => [getComputedStyle(token).color, getComputedStyle(token).backgroundColor,
+                         getComputedStyle(token.closest('.card')).backgroundColor]"""
+        )
+    )
+
+    def luminance(rgb):  # as WCAG defines it
+        linear = np.where(rgb <= 10, rgb / 255 / 12.92, ((rgb / 255 + 0.055) / 1.055) ** 2.4)
+        return linear @ [0.2126, 0.7152, 0.0722] + 0.05
+
+    ratio = luminance(heat[:3] * heat[3] + card * (1 - heat[3])) / luminance(ink)
+    assert (ratio if scheme == "light" else 1 / ratio) >= 4.5
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360

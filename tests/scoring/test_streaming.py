@@ -1,0 +1,24 @@
+import tracemalloc
+
+import numpy as np
+
+from support.toy import PIECES, toy_backend
+
+
+def test_a_file_ten_times_as_long_takes_the_same_memory(score, tmp_path):
+    flat = np.zeros(len(PIECES), np.float32)
+
+    def peak(rows):
+        (tmp_path / "a.csv").write_text("text,other\n" + f"Hello,{'x' * 5000}\n" * rows)
+        backend = toy_backend(lambda ids: flat)
+        tracemalloc.start()
+        try:
+            outcome = score("a.csv", None, "--output", f"{rows}.csv", load=lambda: backend)
+            assert f"Scored {rows:,} of" in outcome.said
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    short, long = peak(200), peak(2000)
+    further_text = 1800 * 5000
+    assert long - short < further_text / 5

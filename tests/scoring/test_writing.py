@@ -1,0 +1,73 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from support.toy_score import toy_text_logprob
+
+
+def test_a_row_keeps_its_fields_and_gains_four(score):
+    fields = {"id": 2**70, "text": "Hello é", "meta": {"tags": ["a", None]}}
+    (row,) = score("a.jsonl", json.dumps(fields)).rows
+    logprob = toy_text_logprob("Hello é")
+    assert list(row) == [*fields, "logprob", "tokens", "perplexity", "bits_per_byte"]
+    assert row == fields | {
+        "logprob": pytest.approx(logprob, abs=1e-4),
+        "tokens": 3,
+        "perplexity": pytest.approx(math.exp(-logprob / 3), rel=1e-4),
+        "bits_per_byte": pytest.approx(-logprob / math.log(2) / 8, rel=1e-4),
+    }
+
+
+def test_a_result_never_replaces_an_input_field(score):
+    outcome = score("a.jsonl", '{"text": "Hello"}\n{"text": "a", "tokens": ["a"]}')
+    assert [row["logprobe_tokens"] for row in outcome.rows] == [1, 1]
+    assert outcome.rows[1]["tokens"] == ["a"]
+    assert "logprobe_tokens" in outcome.said
+
+
+def test_csv_has_a_column_for_every_field_of_any_row(score, read_csv):
+    score("a.jsonl", '{"text": "a"}\n{"text": "b,\\nc", "late": [1]}', "--output", "out.csv")
+    rows = read_csv("out.csv")
+    assert [(row["text"], row["late"]) for row in rows] == [("a", ""), ("b,\nc", "[1]")]
+    assert float(rows[1]["logprob"]) == pytest.approx(toy_text_logprob("b,\nc"), abs=1e-4)
+
+
+def test_a_formula_stays_text_and_a_number_stays_a_number(score, read_csv):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1"]
+    lines = [json.dumps({"text": text, "=key": "-1.5"}) for text in formulas]
+    score("a.jsonl", "\n".join(lines), "--output", "out.csv")
+    rows = read_csv("out.csv")
+    assert [row["text"] for row in rows] == [f"'{text}" for text in formulas]
+    assert {row["'=key"] for row in rows} == {"-1.5"}
+    assert float(rows[0]["logprob"]) == pytest.approx(toy_text_logprob("=1+1"), abs=1e-4)
+
+
+@pytest.mark.parametrize(("encoding", "start"), [("utf-8", b"text"), ("cp1252", b"\xef\xbb\xbft")])
+def test_a_spreadsheets_file_goes_back_with_a_mark(score, encoding, start):
+    score("a.csv", "text\ncafé\n".encode(encoding), "--output", "out.csv")
+    assert Path("out.csv").read_bytes().startswith(start)
+
+
+def test_no_text_can_drive_the_terminal(score):
+    outcome = score("a.txt", "\x1b[2J\x9b2J")
+    assert outcome.rows[0]["text"] == "\x1b[2J\x9b2J"
+    assert not {"\x1b", "\x9b"} & set(outcome.out + score("b.csv", "\x1b[2J,\x9b\n1,2").said)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--output", "a.csv", "--overwrite"], "is the input"),
+        (["--output", "old.csv"], "exists. Pass --overwrite"),
+        (["--output", "out.xlsx"], "must end in"),
+        (["--output", "nowhere/out.csv"], "folder does not exist"),
+    ],
+)
+def test_no_file_is_lost(score, arguments, cause):
+    Path("old.csv").write_text("kept")
+    outcome = score("a.csv", "text\na\n", *arguments, load=lambda: pytest.fail("It was loaded."))
+    assert outcome.status == 1
+    assert cause in outcome.said
+    assert (Path("a.csv").read_text(), Path("old.csv").read_text()) == ("text\na\n", "kept")

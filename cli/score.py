@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from logprobe.adapters.registry import prepare
+from logprobe.adapters.remote.plugins import is_url
 from logprobe.cli.console import console, set_up_logging, working
 from logprobe.cli.model_options import MODEL_HELP, with_model_options
 from logprobe.cli.score_progress import show_progress
@@ -99,7 +100,7 @@ def _score_file(run: FileRun, load: Callable[[], Backend]) -> None:
     for name, renamed in run.names.items():
         if renamed != name:
             console.print(f"The input has its own {name!r}, so the result is called {renamed!r}.")
-    with working(f"Loading {run.model}"):
+    with working("Probing the server" if is_url(run.model) else f"Loading {run.model}"):
         backend = load()
     loop = LoopThread()
     try:

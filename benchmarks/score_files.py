@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 from logprobe.adapters import load_backend
+from logprobe.contract.seams import shared_length
 from logprobe.scoring.files import FileRun
 from logprobe.scoring.label_lists import read_labels
 from logprobe.scoring.loop import LoopThread
@@ -54,7 +55,7 @@ def labels(folder, model=SMOL, rows="100"):
     loop.close(backend.aclose())
 
     prompts.sort()
-    overlaps = [len(os.path.commonprefix(pair)) for pair in itertools.pairwise(prompts)]
+    overlaps = [shared_length(*pair) for pair in itertools.pairwise(prompts)]
     sent, computed = sum(map(len, prompts)), backend.model.engine.tokens_computed
     results = [json.loads(line) for line in output.read_text().splitlines()]
     right = sum(row["best_label"] == row["category"] for row in results)

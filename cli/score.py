@@ -75,7 +75,10 @@ def score(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Score each row of a file, or choose a label for it."""
+    """Score each row of a file, or choose a label for it.
+
+    Here --cache-gb defaults to 0, which keeps room for one context.
+    """
     set_up_logging()
     measure = _measure(column, labels, labels_file, template, no_chat, normalize)
     hints = Hints(format=format, encoding=encoding, delimiter=_delimiter(delimiter), header=header)

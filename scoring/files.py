@@ -21,7 +21,14 @@ from logprobe.scoring.source import Source
 from logprobe.scoring.writers import JsonLinesWriter, TableWriter, output_delimiter
 
 _ERROR = "error"
-_SAME_NUMBERS = ("api_key", "cache_gb", "device", "gpu_layers", "threads")
+_SAME_NUMBERS = (
+    "cache_gb",
+    "device",
+    "gpu_layers",
+    "threads",
+    "upstream_key_env",
+    "upstream_timeout",
+)
 """Options that may change between a run and its resumption."""
 
 OnRow = Callable[[Progress, str | None], None]

@@ -26,7 +26,7 @@ _ABOUT_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_i
 def load_images(name: str, config: Any) -> HFImages | None:
     """None, with the reason in the log, where the model's images cannot be prepared."""
     try:
-        full = PROCESSOR_MAPPING[type(config)]
+        full: Any = PROCESSOR_MAPPING[type(config)]
         # A video processor needs torchvision, and would never be used.
         kept = [part for part in full.get_attributes() if part != "video_processor"]
         still: Any = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: kept)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from logprobe.contract import RequestError
 
@@ -29,7 +29,7 @@ def decode(data: bytes) -> Image.Image:
     except Image.DecompressionBombError:
         message = f"has more than {MOST_PIXELS:,} pixels"
         raise RequestError(message, code="image_too_large") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         message = "is not a PNG, JPEG, WebP, GIF or BMP file"
         raise RequestError(message, code="invalid_image_format") from None
     except Exception as error:  # decoders raise all kinds on a broken file

@@ -17,7 +17,7 @@ def load_torch(
     max_model_len: int | None = None,
     cache_gb: float | None = None,
 ) -> TokenBackend:
-    """Loads a causal language model, with or without vision, by hub id or folder. Raises `LoadError`."""
+    """Loads a causal language or vision model by hub id or folder. Raises `LoadError`."""
     require("torch", "torch", "transformers", "jinja2", "PIL")
     from logprobe.adapters.hf_images import load_images
     from logprobe.adapters.hf_tokenizer import HFTokenizer, load_tokenizer

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from logprobe.adapters import load_backend
-from support.pictures import SMOL_VLM, assert_prompt_matches, plain_forward, user
+from support.pictures import SMOL_VLM, assert_prompt_matches, noise, plain_forward, user
 from support.wire import CHAT, Client
 
 QUESTION = "What colour is the circle?"
@@ -97,3 +97,38 @@ def test_an_image_is_split_unless_its_detail_is_low(backend, processor):
         expected = processor(text=OPENED, images=[image], do_image_splitting=split)["input_ids"][0]
         assert Client(backend).post("/tokenize", json=body).json()["tokens"] == list(expected)
         assert (len(expected) > 128) == split
+
+
+def test_split_images_on_a_shrunken_smolvlm(tmp_path):
+    """Tiles have text between them, and the real encoder would need a minute for them."""
+    config, processor = (
+        AutoConfig.from_pretrained(SMOL_VLM),
+        AutoProcessor.from_pretrained(SMOL_VLM),
+    )
+    small = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 2}
+    config.text_config.update(small | {"initializer_range": 0.25})
+    config.text_config.update({"num_attention_heads": 3, "head_dim": 8})
+    config.vision_config.update(small | {"image_size": 128})
+    processor.image_processor.max_image_size = {"longest_edge": 128}
+    processor.image_processor.size = {"longest_edge": 256}
+    processor.image_seq_len = 4
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    backend = load_backend(str(tmp_path), cache_gb=0.1)
+    images = [noise(1, (300, 280)), noise(2, (300, 90))]
+    reply = Client(backend).whole(
+        CHAT,
+        messages=[user(*images, QUESTION)],
+        max_tokens=0,
+        prompt_logprobs=2,
+        return_token_ids=True,
+    )
+    inputs = processor(
+        text=OPENED.replace("<image>", "<image>" * 2), images=images, return_tensors="pt"
+    )
+    ids = inputs["input_ids"][0].tolist()
+    assert ids.count(processor.image_token_id) == 4 * (5 + 3)
+    assert_prompt_matches(reply, ids, plain_forward(model, inputs), processor.image_token_id)
+    asyncio.run(backend.aclose())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -111,15 +110,18 @@ class Context:
         if not rows:
             return np.empty(shape, np.float32)
         logits = llama_cpp.llama_get_logits(self._handle)
-        address = ctypes.cast(logits, ctypes.c_void_p).value
-        if address is None:
+        if not logits:
             raise ModelError("llama.cpp gave no logits.")
-        buffer = (ctypes.c_float * (rows * self.model.vocab_size)).from_address(address)
-        return np.frombuffer(buffer, np.float32).reshape(shape)
+        view: Floats = np.ctypeslib.as_array(logits, shape)
+        return view
 
-    def share(self, source: int, target: int, length: int) -> None:
-        """Gives the empty `target` the first `length` cells of `source`, without a copy."""
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+    def share(self, source: int, target: int, length: int | None) -> None:
+        """Gives the empty `target` the first `length` cells of `source`, without a copy.
+
+        None means all. Some hybrid models end the process at a length, even the whole one.
+        """
+        end = -1 if length is None else length
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, end)
 
     def drop(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)

@@ -62,11 +62,12 @@ class Sequences:
         opened: dict[int, None] = {}
         for prefix in prefixes:
             sequence = source = prefix.sequence
-            if source in opened or not 0 < prefix.length == len(self._tokens[source]):
+            whole = 0 < prefix.length == len(self._tokens[source])
+            if source in opened or not whole:
                 sequence = self._vacant(busy)
                 busy.add(sequence)
                 if prefix.length:
-                    self._context.share(source, sequence, prefix.length)
+                    self._context.share(source, sequence, None if whole else prefix.length)
             opened[sequence] = None
         for sequence in opened:
             self._forget(sequence)

@@ -71,7 +71,7 @@ class Engine:
         try:
             self._compute(step, turns)
         except Exception as error:
-            return self._fail(turns, error)
+            return [] if self.runner.shrink(error) else self._fail(turns, error)
         for segment in step.segments:
             self._scheduler.tree.ready[segment.path[segment.start :]] = True
         outputs = [(turn.lane.request, self._advance(turn)) for turn in turns]

@@ -71,6 +71,10 @@ class Runner(ABC):
         need only last until the next is asked for.
         """
 
+    def shrink(self, error: Exception) -> bool:
+        """Makes later steps smaller, if `error` says that memory ran out and they can be."""
+        return False
+
     def close(self) -> None:  # noqa: B027 (most runners hold only memory)
         """Releases what the garbage collector would not."""
 

@@ -77,9 +77,7 @@ class Scheduler:
         for place, request in enumerate(requests):
             left = share = max(0, -(-budget // (len(requests) - place)))
             for lane in request.running:
-                if turn := self._turn(lane, max(left, 0), segments, reads):
-                    turns.append(turn)
-                    left -= max(turn.computed, len(turn.uncached) // _ROWS_PER_TOKEN)
+                left -= self._add_turn(lane, max(left, 0), segments, reads, turns)
             budget -= share - left
         for segment in segments:
             self._claimed[segment.path[segment.start :]] = False
@@ -87,9 +85,10 @@ class Scheduler:
             self._read[read.path[read.positions]] = False
         return Step(segments, reads), turns
 
-    def _turn(
-        self, lane: Lane, budget: int, segments: list[Segment], reads: list[Read]
-    ) -> Turn | None:
+    def _add_turn(
+        self, lane: Lane, budget: int, segments: list[Segment], reads: list[Read], turns: list[Turn]
+    ) -> int:
+        """Gives the turn's cost, in tokens."""
         path, ids, rows = lane.path, lane.ids, self.tree.rows
         # Ancestors are computed before their descendants, so the covered nodes are a prefix.
         start = int(np.count_nonzero(self.tree.ready[path] | self._claimed[path]))
@@ -102,16 +101,18 @@ class Scheduler:
             end = max(end, images[-1].end)
 
         until = max(lane.next_row, min(end, lane.last_row))
-        uncached = np.arange(lane.next_row, until)
+        uncached = paid = np.arange(lane.next_row, until)
         readout = lane.task.prompt_logprobs
         if len(uncached) and readout is not None and rows.serves(readout):
             uncached = uncached[~rows.knows(path[uncached], path[uncached + 1], ids[uncached + 1])]
-        if len(uncached) > (most := max(budget * _ROWS_PER_TOKEN, end - start)):
-            until, uncached = int(uncached[most]), uncached[:most]
+            paid = uncached[~self._read[path[uncached]]]  # a sibling pays for the others
+        if len(paid) > (most := max(budget * _ROWS_PER_TOKEN, end - start)):
+            until, paid = int(paid[most]), paid[:most]
+            uncached = uncached[uncached < until]
 
         ends_prompt = end == len(path) and until == lane.last_row
         if end == start and until == lane.next_row and not ends_prompt:
-            return None
+            return 0
         computed = end - start
         if computed:
             shown = tuple(image for image in images if image.end <= end)
@@ -127,7 +128,8 @@ class Scheduler:
         if len(wanted := wanted[~self._read[path[wanted]]]):
             reads.append(Read(path, ids, wanted))
             self._read[path[wanted]] = True
-        return turn
+        turns.append(turn)
+        return max(computed, len(paid) // _ROWS_PER_TOKEN)
 
     def _backlog(self, request: _Request) -> int:
         return sum(int(np.count_nonzero(~self.tree.ready[lane.path])) for lane in request.running)

@@ -11,12 +11,14 @@ import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
 
+from support.gguf_files import smol_gguf
 from support.models import SMOL
+from support.server import serve
 
 LIMITS = {"blimp_local": 20, "mmlu_local": 2}
 
 
-def evaluate(shared, model, **arguments):
+def evaluate(shared, model, /, **arguments):
     """Each request's log-likelihood and greedy flag, in the tasks' order."""
     manager = TaskManager(include_path=str(shared / "lm_eval"), include_defaults=False)
     answers = []
@@ -52,3 +54,12 @@ def test_each_sample_scores_as_with_transformers(shared, smol_url, expected, tok
     assert worst < 2e-3
     assert [greedy for _, greedy in got] == [greedy for _, greedy in expected]
     assert {bool(greedy) for _, greedy in got} == {True, False}
+
+
+@pytest.mark.parametrize("kind", ["gguf", "local-completions"])
+def test_a_float32_gguf_file_scores_as_with_transformers(shared, expected, kind):
+    with serve(smol_gguf("f32"), "--served-model-name", SMOL) as url:
+        route = "" if kind == "gguf" else "/v1/completions"
+        got = evaluate(shared, kind, model=SMOL, base_url=url + route)
+    assert [value for value, _ in got] == pytest.approx([value for value, _ in expected], abs=2e-3)
+    assert [greedy for _, greedy in got] == [greedy for _, greedy in expected]

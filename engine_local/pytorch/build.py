@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -21,7 +20,12 @@ from logprobe.engine_local.pytorch.llama_weights import is_llama, read_llama
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_runner import PlainRunner
 from logprobe.engine_local.pytorch.sizing import plan_budget
-from logprobe.engine_local.pytorch.tree_runner import TreeRunner, _survey, text_attention
+from logprobe.engine_local.pytorch.tree_runner import (
+    TreeRunner,
+    layer_windows,
+    text_attention,
+    using_attention,
+)
 from logprobe.engine_local.runner import Runner
 
 _log = logging.getLogger("logprobe.engine")
@@ -57,7 +61,7 @@ def cpu_runner(network: Network, budget: Budget) -> Runner:
     """Unchecked."""
     length = budget.context_length
     weights = read_llama(
-        network.model, _windows(network, length), length, lambda t: t.detach().numpy()
+        network.model, layer_windows(network, length), length, lambda t: t.detach().numpy()
     )
     return NativeRunner(weights, budget, torch.get_num_threads())
 
@@ -69,13 +73,8 @@ def gpu_runner(network: Network, budget: Budget) -> Runner:
     from logprobe.engine_local.gpu.decoder import GpuRunner
 
     length = budget.context_length
-    weights = read_llama(network.model, _windows(network, length), length, lambda t: t)
+    weights = read_llama(network.model, layer_windows(network, length), length, lambda t: t)
     return GpuRunner(network, weights, budget)
-
-
-def _windows(network: Network, length: int) -> list[int | None]:
-    with _attention(network.model, "logprobe_tree"):
-        return [shape.window for shape in _survey(network, length)]
 
 
 class Trial:
@@ -92,7 +91,7 @@ class Trial:
 
     def logprobs(self, rows: slice = slice(None), **inputs: torch.Tensor) -> Floats:
         """Some rows of a plain forward."""
-        with _attention(self._model, self._own_attention):
+        with using_attention(self._model, self._own_attention):
             logits = self._model(**inputs, use_cache=False).logits[0, rows]
         return np.asarray(logits.float().log_softmax(dim=-1).cpu())
 
@@ -107,9 +106,9 @@ class Trial:
             return self.logprobs(input_ids=torch.tensor([ids], device=model.device))
 
         def checked(runner: _R) -> _R:
-            require_close(row_errors(runner, reference), model.dtype)
+            _require_close(row_errors(runner, reference), model.dtype)
             for find in more:
-                require_close(find(runner), model.dtype)
+                _require_close(find(runner), model.dtype)
             return runner
 
         for name, make in candidates.items():
@@ -125,15 +124,6 @@ class Trial:
         return None
 
 
-def require_close(errors: Floats, dtype: torch.dtype) -> None:
+def _require_close(errors: Floats, dtype: torch.dtype) -> None:
     if (error := misfit(errors, exact=dtype == torch.float32)) is not None:
         raise UnfitError(f"its scores were off by {error:.2g}")
-
-
-@contextmanager
-def _attention(model: Any, name: str) -> Iterator[None]:
-    before = text_attention(model, name)
-    try:
-        yield
-    finally:
-        text_attention(model, before)

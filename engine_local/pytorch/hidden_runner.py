@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -10,16 +11,19 @@ import torch
 from torch import Tensor
 
 from logprobe.contract.rows import Ints
+from logprobe.engine_local.budget import Room
 from logprobe.engine_local.packing import not_finite, wanted_slots
 from logprobe.engine_local.pytorch.arrays import arrays_for
 from logprobe.engine_local.pytorch.network import Network
-from logprobe.engine_local.pytorch.sizing import Room
 from logprobe.engine_local.runner import Runner, Segment, Step
 
 # glibc maps blocks of 32 MiB and more afresh each time, and the page faults cost more than the
 # softmax does.
 _CPU_LOGITS_BYTES = 30 * 2**20
 _GPU_LOGITS_BYTES = 256 * 2**20
+_LEAST_STEP = 128
+
+_log = logging.getLogger("logprobe.engine")
 
 
 class HiddenRunner(Runner):
@@ -47,6 +51,13 @@ class HiddenRunner(Runner):
             self._compute(step.segments)
         for slots in wanted_slots(step, self.head_rows):
             yield slots, self._logits(slots)
+
+    def shrink(self, error: Exception) -> bool:
+        if not isinstance(error, torch.OutOfMemoryError) or self.step_tokens <= _LEAST_STEP:
+            return False
+        self.step_tokens, self.head_rows = self.step_tokens // 2, max(1, self.head_rows // 2)
+        _log.warning("Memory ran out, so steps are now %d tokens.", self.step_tokens)
+        return True
 
     @torch.inference_mode()
     def _compute(self, segments: Sequence[Segment]) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from logprobe.engine_local.budget import Budget, Room
-
-__all__ = ["Budget", "Room", "plan_budget"]
+from logprobe.engine_local.budget import Budget
 
 _GPU_SHARE = 0.8
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,15 @@ def text_attention(model: Any, name: str) -> str:
     return before
 
 
+@contextmanager
+def using_attention(model: Any, name: str) -> Iterator[None]:
+    before = text_attention(model, name)
+    try:
+        yield
+    finally:
+        text_attention(model, before)
+
+
 class TreeRunner(HiddenRunner):
     """Position is depth, and a node attends to its ancestors. Switches the model's attention."""
 
@@ -109,6 +119,12 @@ def run_trunk(
         tree_attend=attend,
         **arguments,
     )[0]
+
+
+def layer_windows(network: Network, context_length: int) -> list[int | None]:
+    """Each attention layer's window, if it has one."""
+    with using_attention(network.model, _NAME):
+        return [shape.window for shape in _survey(network, context_length)]
 
 
 def _survey(network: Network, context_length: int) -> list[LayerShape]:

@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
+import torch
 
 from logprobe.contract import ModelError, Readout, Task
 from logprobe.engine_local import Engine, EngineModel
@@ -75,3 +76,22 @@ def test_callers_hear_of_an_engine_that_died(monkeypatch):
         await model.aclose()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("most", [200, 50])
+def test_running_out_of_memory_shrinks_the_step_or_fails_it(most):
+    runner = build_runner(tiny_model(max_position_embeddings=512), cache_gb=0.01)
+    forward = runner.forward
+
+    def cramped(segments, slots):
+        if len(slots) > most:
+            raise torch.OutOfMemoryError
+        return forward(segments, slots)
+
+    runner.forward = cramped
+    engine, tasks = Engine(runner), scored(*[5, 6, 7] * 150)
+    if most == 50:
+        with pytest.raises(ModelError, match="OutOfMemoryError"):
+            engine.run(tasks)
+        tasks = scored(5, 6, 7, 8)
+    assert_output_matches(tiny_model(), tasks[0], engine.run(tasks)[0])

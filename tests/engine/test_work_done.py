@@ -62,3 +62,9 @@ def test_a_prompt_that_is_not_scored_needs_one_row():
     engine = toy_engine()
     engine.run([Task(ids=range(100), max_tokens=1)])
     assert (engine.tokens_computed, engine.rows_computed) == (100, 1)
+
+
+def test_siblings_that_share_their_rows_fit_in_one_step():
+    engine = toy_engine()
+    engine.add(scoring([[*range(50), label] for label in range(200)]))
+    assert len(engine.step()) == 200

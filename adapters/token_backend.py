@@ -106,6 +106,7 @@ class TokenBackend(Backend):
             prompt_logprobs=job.prompt_logprobs,
             score_from=job.score_from,
             images=encoded.images,
+            cache_salt=job.cache_salt,
         )
 
     def _reply_limit(self, job: Job, prompt_tokens: int) -> int:

@@ -120,7 +120,8 @@ class Job:
     `max_tokens` is 0 to score alone, and None to go on until the context is full. `logprobs`
     reads the rows of new tokens and `prompt_logprobs` those of the prompt. `echo` asks for the
     offsets of the prompt's tokens. Nobody reads the scores of the prompt's tokens before index
-    `score_from`, so a backend may leave them out.
+    `score_from`, so a backend may leave them out. Only jobs with the same `cache_salt` may share
+    cached tokens.
     """
 
     prompt: Prompt
@@ -131,3 +132,4 @@ class Job:
     prompt_logprobs: Readout | None = None
     echo: bool = False
     score_from: int = 1
+    cache_salt: str | None = None

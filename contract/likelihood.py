@@ -66,6 +66,7 @@ async def likelihood(
     end_of_turn: bool = True,
     normalize: Normalize = "none",
     k: int = 0,
+    cache_salt: str | None = None,
 ) -> Likelihood:
     """Scores each candidate, a text or ids, as what follows `context`, with `k` alternatives.
 
@@ -73,7 +74,7 @@ async def likelihood(
     assistant's, and `end_of_turn` scores the token that closes it too. Raises `RequestError`.
     """
     # One alternative at least, since not every backend knows ranks, and `is_greedy` needs them.
-    job = Job(prompt=context, max_tokens=0, prompt_logprobs=Readout(k or 1))
+    job = Job(prompt=context, max_tokens=0, prompt_logprobs=Readout(k or 1), cache_salt=cache_salt)
     _check(backend, job, candidates, normalize)
     try:
         seam, runs = await _by_ids(backend, job, candidates, end_of_turn)

@@ -62,6 +62,7 @@ class Task:
     prompt_logprobs: Readout | None = None
     score_from: int = 1
     images: tuple[PlacedImage, ...] = ()
+    cache_salt: str | None = None
     halt: Halt = field(default_factory=Halt)
 
 

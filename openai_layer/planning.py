@@ -67,6 +67,7 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
             logprobs=logprobs,
             prompt_logprobs=prompt_rows,
             echo=request.echo and logprobs is not None,
+            cache_salt=request.cache_salt,
         )
         for prompt in _prompts(request)
     ]
@@ -94,6 +95,7 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
         stop=_stop(request),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
+        cache_salt=request.cache_salt,
     )
     if request.max_tokens is not None and request.max_completion_tokens is not None:
         raise RequestError(

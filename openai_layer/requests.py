@@ -27,6 +27,10 @@ TextOrIds = Annotated[
     by_shape(string_or_array, "a string or an array of token ids"),
 ]
 StopString = Annotated[str, Field(min_length=1)]
+CacheSalt = Annotated[
+    Annotated[str, Field(min_length=1)] | None,
+    Field(description="Share cached tokens only with requests that send the same salt."),
+]
 
 
 def _prompt_shape(value: Any) -> str | None:
@@ -108,6 +112,7 @@ class GenerationRequest(ModelRequest):
     """Add `prompt_token_ids` and `token_ids`."""
     return_tokens_as_token_ids: bool = False
     """Spell tokens `token_id:123`."""
+    cache_salt: CacheSalt = None
     user: str | None = None
     """Has no effect."""
 
@@ -217,6 +222,7 @@ class LikelihoodRequest(ContextRequest):
     """What each logprob is divided by before `probability` and `best` are worked out."""
     top_logprobs: Alternatives = 0
     """Alternatives to each scored token. -1 is the whole vocabulary."""
+    cache_salt: CacheSalt = None
     user: str | None = None
     """Has no effect."""
 

@@ -61,6 +61,7 @@ async def _answer(body: LikelihoodRequest, model: Model) -> Response:
             end_of_turn=body.end_of_turn is not False,
             normalize=body.normalize,
             k=k,
+            cache_salt=body.cache_salt,
         )
     return await asyncio.to_thread(_render, result, model)
 

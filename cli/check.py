@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from logprobe.conformance import CannotRunError, reports, terminal
+from logprobe.conformance import CannotRunError, Report, reports, terminal
 from logprobe.conformance.catalog import select
 from logprobe.conformance.exchange import KEY_VARIABLE
 from logprobe.conformance.options import Precision, make_options
@@ -46,7 +46,7 @@ def check(
         typer.Option(help="A rule's id, its first parts, or a pattern with *. May be repeated."),
     ] = None,
     heavy: Annotated[
-        bool, typer.Option("--heavy", help="Add probes that could overload a server. Own it.")
+        bool, typer.Option("--heavy", help="Add probes that could crash the server.")
     ] = False,
     expected_failures: Annotated[
         Path | None, typer.Option(help="A TOML file of rules whose failure is known.")
@@ -86,9 +86,15 @@ def check(
             raise CannotRunError("Give the server's URL, such as http://localhost:8000.")
         paths = [path for path, _ in outputs]
         _check_outputs(paths, [path for path in (reference, expected_failures) if path])
-        with terminal.progress(len(rules)) as before:
-            report = run(url, options, before)
-        terminal.print_report(report, terminal.make_console(stderr=_STDOUT in paths))
+        try:
+            with terminal.progress(len(rules)) as before:
+                report = run(url, options, before)
+        except CannotRunError as error:
+            # The files are still written, or those of an earlier run would pass for this one's.
+            report = Report(profile=profile, tolerance=options.tolerance, error=str(error))
+            print(f"logprobe: {error}", file=sys.stderr)
+        else:
+            terminal.print_report(report, terminal.make_console(stderr=_STDOUT in paths))
         for path, render in outputs:
             write(path, render(report))
     raise typer.Exit(report.exit_code)

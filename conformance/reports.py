@@ -13,10 +13,8 @@ from logprobe.conformance.rule import Level, Rule, Source
 
 
 def heading(report: Report) -> str:
-    return (
-        f"{report.model} at {report.url}, profile {report.profile}, "
-        f"tolerance {report.tolerance:g} nats"
-    )
+    server = f"{report.model} at {report.url}" if report.url else "No server"
+    return f"{server}, profile {report.profile}, tolerance {report.tolerance:g} nats"
 
 
 def status(result: Result) -> str:

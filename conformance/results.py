@@ -57,15 +57,15 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    url: str
-    model: str
+    url: str = ""
+    model: str = ""
     profile: Profile
     tolerance: float
-    results: tuple[Result, ...]
-    requests: int
-    prompt_tokens: int
-    completion_tokens: int
-    seconds: float
+    results: tuple[Result, ...] = ()
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
     error: str | None = None
     """Why the run gives no verdict."""
 

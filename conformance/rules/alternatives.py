@@ -47,7 +47,7 @@ def exact_count(probe: Probe, route: Route) -> None:
     "Alternatives come best first, whichever token was sampled.",
     Source.CLIENTS,
     level=Level.SHOULD,
-    needs=("chat.top-logprobs.present", "chat.sampling.bias"),
+    needs=("chat.top-logprobs.true-top-k",),
 )
 def order(probe: Probe) -> None:
     for entry in (*probe.generate(Route.CHAT).entries, _forced(probe, Route.CHAT)):

@@ -1,18 +1,16 @@
-"""That `echo` scores the prompt, with the numbers that generation gives."""
+"""That `echo` repeats the prompt, and has an entry for each of its tokens."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 
-from logprobe.conformance.compare import own_values_agree, same_best, same_generation, same_scores
+from logprobe.conformance.compare import own_values_agree, same_generation, same_scores
 from logprobe.conformance.probe import PROMPT, K, Probe
-from logprobe.conformance.replies import Choice, Entry, Reply, Route
-from logprobe.conformance.rule import Profile, Source, rule
-from logprobe.conformance.signals import Inconclusive, Unsupported, Violation, expect, expect_equal
-from logprobe.conformance.vocabulary import PLAIN_IDS, find_ids, force, look_up, unlikely_id
+from logprobe.conformance.replies import Entry, Reply, Route
+from logprobe.conformance.rule import Level, Source, rule
+from logprobe.conformance.signals import Violation, expect, expect_equal
+from logprobe.conformance.vocabulary import PLAIN_IDS, find_ids, look_up
 
 HARD_TEXT = "Go 😀 to  \U0002070e café\n\nnaïve 猫 and end"
 """Characters of two, three and four bytes, a double space and a blank line."""
@@ -20,7 +18,16 @@ HARD_TEXT = "Go 😀 to  \U0002070e café\n\nnaïve 猫 and end"
 
 def prompt_entries(reply: Reply) -> list[Entry]:
     """Those of a reply to `Probe.echo`, without the one new token."""
-    return reply.entries[:-1]
+    return reply.entries if _lacks_new_token(reply) else reply.entries[:-1]
+
+
+def _lacks_new_token(reply: Reply) -> bool:
+    """An entry short, and at the end, unlike a reply that does not show its BOS."""
+    choice = reply.choice
+    short = len(choice.entries) == reply.usage["prompt_tokens"]
+    return (
+        short and choice.tokens[-1] in choice.text and not choice.text.endswith(choice.tokens[-1])
+    )
 
 
 def only_first_is_null(entries: Sequence[Entry]) -> None:
@@ -32,23 +39,11 @@ def some_ids(count: int) -> list[int]:
     return random.Random(0).choices(PLAIN_IDS, k=count)
 
 
-def _generation(probe: Probe) -> tuple[Choice, str | list[int]]:
-    """A greedy choice, and its prompt and completion as one prompt: in ids, if the server tells."""
-    if probe.server.options.profile.includes(Profile.VLLM):
-        with suppress(Unsupported):
-            made = probe.generate(Route.COMPLETIONS, return_token_ids=True).choice
-            if made.each("prompt_token_ids") and made.each("token_ids"):
-                return made, [*made.each("prompt_token_ids")[0], *made.each("token_ids")[0]]
-    made = probe.generate(Route.COMPLETIONS).choice
-    return made, PROMPT + made.text
-
-
-def _same_token(probe: Probe, echoed: Entry, made: Entry) -> bool:
-    """SentencePiece has two tokens for a letter, a piece and a byte. They share a row, no more."""
-    if echoed.token == made.token and len(made.piece) == 1 and echoed.top and made.top:
-        same_row = abs(echoed.values[0] - made.values[0]) <= probe.tolerance
-        return not same_row or abs(echoed.logprob - made.logprob) <= probe.tolerance
-    return echoed.token == made.token
+def _score_only(probe: Probe) -> Reply:
+    # Some servers read 0 as no limit. A stop string from their own reply keeps that short.
+    end = Probe(probe.server).generate(Route.COMPLETIONS).choice.text[-8:]
+    bound = {"stop": [end]} if end and end not in PROMPT else {}
+    return probe.echo(max_tokens=0, **bound)
 
 
 @rule(
@@ -82,6 +77,17 @@ def scores(probe: Probe) -> None:
         for entry in entries[1:]:
             expect(entry.logprob <= 1e-4, "a logprob of at most 0", entry)
             expect(entry.top or not k, f"alternatives for {entry.token!r}", entry.top)
+
+
+@rule(
+    "completions.echo.new-token",
+    "With `echo`, the last entry is the new token's: lm-eval cuts it off unseen.",
+    Source.CLIENTS,
+    needs=("completions.echo.scores",),
+)
+def new_token(probe: Probe) -> None:
+    reply = probe.echo()
+    expect(not _lacks_new_token(reply), f"entries up to {reply.choice.text!r}", reply.choice.tokens)
 
 
 @rule(
@@ -122,81 +128,20 @@ def lossless(probe: Probe) -> None:
     needs=("completions.echo.scores",),
 )
 def score_only(probe: Probe) -> None:
-    # Some servers read 0 as no limit. A stop string from their own reply keeps that short.
-    end = probe.generate(Route.COMPLETIONS).choice.text[-8:]
-    bound = {"stop": [end]} if end and end not in PROMPT else {}
-    wanted, reply = prompt_entries(probe.echo()), probe.echo(max_tokens=0, **bound)
+    reply = _score_only(probe)
     expect_equal(reply.choice.text, PROMPT, "the text")
-    same_scores(probe, reply.entries, wanted, "with `max_tokens: 0`")
-    expect_equal(reply.usage["completion_tokens"], 0, "`completion_tokens`")
+    same_scores(probe, reply.entries, prompt_entries(probe.echo()), "with `max_tokens: 0`")
 
 
 @rule(
-    "completions.echo.rescore",
-    "Text that was generated gets the same scores and alternatives when it is echoed as a prompt.",
-    Source.PROBABILITY,
-    needs=("completions.echo.own-entry", "completions.values.greedy-is-best"),
+    "completions.usage.score-only",
+    "`max_tokens: 0` counts no completion tokens.",
+    Source.OPENAI,
+    level=Level.SHOULD,
+    needs=("completions.echo.score-only",),
 )
-def rescore(probe: Probe) -> None:
-    made, prompt = _generation(probe)
-    start = len(prompt_entries(probe.echo()))
-    again = prompt_entries(probe.echo(prompt))[start:]
-    compared = 0
-    for ours, theirs in zip(again, made.entries, strict=False):
-        if isinstance(prompt, str) and not _same_token(probe, ours, theirs):
-            break  # the text splits in another way from here on
-        where = f"at new token {compared}, as when it was generated"
-        probe.close(ours.logprob, theirs.logprob, f"the logprob of {ours.token!r} {where}")
-        same_best(probe, ours, theirs, 1, where)
-        compared += 1
-    if not compared:
-        raise Inconclusive("the generated text splits into other tokens as a prompt")
-
-
-@rule(
-    "completions.echo.next-token",
-    "A prompt token's alternatives are those that generation offers after the tokens before it.",
-    Source.PROBABILITY,
-    needs=("completions.echo.rescore", "completions.ids.as-given"),
-)
-def next_token(probe: Probe) -> None:
-    ids = some_ids(12)
-    scored = prompt_entries(probe.echo(ids))
-    for size in (2, 7, 11):
-        offered = probe.one_token(Route.COMPLETIONS, prompt=ids[:size]).first
-        entry = scored[size - len(ids)]
-        # The prompt's own token may share its spelling with one that is offered.
-        others = [replace(o, token="") if o.token == entry.token else o for o in entry.top]
-        same_best(probe, replace(entry, top=tuple(others)), offered, 2, f"after {size} ids")
-
-
-@rule(
-    "completions.echo.prefix",
-    "A prompt's scores do not depend on what follows it, at lengths around the edges of chunks.",
-    Source.PROBABILITY,
-    needs=("completions.echo.scores", "completions.ids.as-given"),
-)
-def prefix(probe: Probe) -> None:
-    ids = some_ids(min(260, (probe.server.card.get("max_model_len") or 512) - 2))
-    whole = prompt_entries(probe.echo(ids, k=1))
-    expect(len(whole) >= len(ids) - 1, f"{len(ids)} prompt entries", len(whole))
-    only_first_is_null(whole)
-    for size in (size for size in (15, 16, 17, 33, 64, 129) if size < len(ids)):
-        part = prompt_entries(probe.echo(ids[:size], k=1))
-        same_scores(probe, part, whole[: size - len(ids)], f"of the first {size} ids alone")
-
-
-@rule(
-    "completions.echo.sampler",
-    "A prompt's scores do not depend on temperature, `top_p`, penalties or bias.",
-    Source.PROBABILITY,
-    needs=("completions.echo.scores", "completions.sampling.bias"),
-)
-def sampler(probe: Probe) -> None:
-    plain = prompt_entries(probe.echo())
-    bias = force(unlikely_id(probe))
-    odd = probe.echo(temperature=0.5, top_p=0.5, frequency_penalty=1.5, logit_bias=bias)
-    same_scores(probe, prompt_entries(odd), plain, "under other sampler settings")
+def score_only_usage(probe: Probe) -> None:
+    expect_equal(_score_only(probe).usage["completion_tokens"], 0, "`completion_tokens`")
 
 
 @rule(

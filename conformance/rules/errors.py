@@ -9,7 +9,7 @@ from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import Route
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
 from logprobe.conformance.rules.discovery import working_route
-from logprobe.conformance.signals import Unsupported, Violation, expect, expect_equal
+from logprobe.conformance.signals import Inconclusive, Unsupported, Violation, expect, expect_equal
 
 _VALID = ("*.reply.valid",)
 
@@ -70,7 +70,9 @@ def envelope(probe: Probe) -> None:
     if probe.strict:
         cases += [lambda: probe.send("/v1/no-such-route"), lambda: probe.send(route.path)]
     for case in cases:
-        error = _error(case(), "a bad request")
+        if (exchange := case()).status >= 500:
+            raise Inconclusive("a bad request gets a 5xx, which errors.bad-input reports")
+        error = _error(exchange, "a bad request")
         texts = all(isinstance(error.get(key), str) for key in ("message", "type"))
         names = all(isinstance(error.get(key, 0), str | None) for key in ("param", "code"))
         expect(texts and names, "message, type, and a string or null as param and code", error)
@@ -108,7 +110,9 @@ def codes(probe: Probe) -> None:
 def unknown_model(probe: Probe) -> None:
     exchange = probe.attempt(working_route(probe), k=None, model="no-such-model")
     error = _error(exchange, "an unknown model")
-    expect_equal((exchange.status, error.get("code")), (404, "model_not_found"), "status and code")
+    expect_equal(exchange.status, 404, "the status")
+    if not isinstance(error.get("code"), int):  # which is the envelope's fault, in every error
+        expect_equal(error.get("code"), "model_not_found", "the code")
     if probe.strict:
         expect(probe.server.model in error["message"], "the served names", error["message"])
 

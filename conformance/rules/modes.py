@@ -72,6 +72,20 @@ def processed(probe: Probe, route: Route) -> None:
     expect(entry.logprob > FLOOR, "a sampled token that could be sampled", entry)
 
 
+@rule(
+    "chat.top-logprobs.ties",
+    "Alternatives with one value come in the order of their ids.",
+    Source.LOGPROBE,
+    needs=("chat.modes.processed", "chat.token-ids.spelling"),
+)
+def ties(probe: Probe) -> None:
+    fields = {"logprobs_mode": "processed_logprobs", "return_tokens_as_token_ids": True}
+    top = probe.one_token(Route.CHAT, temperature=1, top_k=1, **fields).first.top
+    best, *tied = (int(other.token.removeprefix("token_id:")) for other in top)
+    lowest = [id for id in range(len(top)) if id != best][: len(tied)]
+    expect_equal(tied, lowest, "the ids of the tokens that tie at zero")
+
+
 @on_both_routes(
     "*.modes.logits",
     "`raw_logits` are the raw logprobs plus one number a position.",

@@ -94,3 +94,14 @@ def fragments(probe: Probe) -> None:
         characters = len(data[added : max(added, start)].decode(errors="ignore"))
         expect_equal(entry.offset, characters, f"the offset of {entry.token!r}")
         start += len(entry.piece)
+
+
+@rule(
+    "completions.offsets.dropped-characters",
+    "Offsets follow the prompt as it was sent, also where the tokenizer drops a character.",
+    Source.LOGPROBE,
+    needs=("completions.offsets.echo",),
+)
+def dropped_characters(probe: Probe) -> None:
+    choice = probe.echo("one\x04 two\x06 three").choice
+    _check(choice.entries, choice.text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from logprobe.conformance.compare import same_generation
 from logprobe.conformance.exchange import Json
-from logprobe.conformance.probe import Probe
+from logprobe.conformance.probe import PROMPT, Probe
 from logprobe.conformance.replies import FLOOR, Entry, Route
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
 from logprobe.conformance.signals import Inconclusive, Unsupported, Violation, expect, expect_equal
@@ -214,3 +214,20 @@ def seed(probe: Probe, route: Route) -> None:
     if sample(11) != sample(11):
         first = sample(12)
         expect_equal(sample(12), first, "the text of the same seed")
+
+
+@rule(
+    "completions.sampling.seed-in-batch",
+    "One seed gives a prompt one output, alone or beside another.",
+    Source.LOGPROBE,
+    needs=("completions.sampling.seed", "completions.choices.prompts"),
+)
+def seed_in_batch(probe: Probe) -> None:
+    def texts(seed: int) -> tuple[str, str]:
+        fields: dict[str, Json] = {"k": None, "max_tokens": 4, "temperature": 1.5, "seed": seed}
+        alone = probe.generate(Route.COMPLETIONS, **fields)
+        beside = probe.generate(Route.COMPLETIONS, prompt=["Meanwhile", PROMPT], **fields)
+        return beside.choices[1].text, alone.choice.text
+
+    if len(set(texts(11))) > 1:
+        expect_equal(*texts(12), "the text of the second prompt, as alone")

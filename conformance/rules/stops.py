@@ -84,7 +84,7 @@ def entries(probe: Probe, route: Route) -> None:
 
 @on_both_routes(
     "*.stop.stream",
-    "A stream leaks no part of a stop string, and loses nothing that it held back.",
+    "With a stop string, a stream has the whole reply's text and entries: none leaked, none lost.",
     Source.OPENAI,
     needs=("*.stop.entries", "*.stream.same-as-whole"),
 )

@@ -8,9 +8,11 @@ from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import Entry, Reply, Route
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
 from logprobe.conformance.signals import Inconclusive, expect, expect_equal
-from logprobe.conformance.vocabulary import force, fragment_id, special_token
+from logprobe.conformance.vocabulary import force, fragment_id, ids_of, special_token
 
 _FRAGMENTS = 3
+_TWO_BYTES = "\u07f7"
+"""So rare that no vocabulary has a token for it."""
 
 
 def _whole(piece: bytes) -> bool:
@@ -106,6 +108,26 @@ def fragment_spelling(probe: Probe, route: Route) -> None:
 def streamed_fragments(probe: Probe, route: Route) -> None:
     whole, streamed = _fragments(probe, route), _fragments(probe, route, stream=True)
     same_generation(probe, streamed.choice, whole.choice, "in the stream")
+
+
+@on_both_routes(
+    "*.stream.split-character",
+    "A character that takes two tokens has two entries, and is whole in a stream.",
+    Source.OPENAI,
+    needs=("*.stream.fragments",),
+)
+def split_character(probe: Probe, route: Route) -> None:
+    halves = ids_of(probe, _TWO_BYTES)[-2:]
+    # Only the two halves can be chosen, and the penalty makes them take turns.
+    bias = force(halves[0]) | force(halves[-1])
+    fields = {"k": 1, "max_tokens": 8, "logit_bias": bias, "frequency_penalty": 2}
+    whole = probe.generate(route, **fields)
+    if len(halves) < 2 or _TWO_BYTES not in whole.choice.text + whole.choice.spelled:
+        raise Inconclusive("the model could not be made to write a character in two tokens")
+    streamed = probe.generate(route, **fields, stream=True)
+    for reply in (whole, streamed):
+        expect(len(reply.entries) == 8, "8 entries", reply.entries)
+        expect(_TWO_BYTES in reply.choice.text, f"a text with {_TWO_BYTES!r}", reply.choice.text)
 
 
 @on_both_routes(

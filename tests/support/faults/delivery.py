@@ -122,3 +122,8 @@ def choices_are_interleaved(call, answer):
     n = call.get("n", 1)
     for choice in answer.choices:
         choice["index"] = choice["index"] % n * (len(answer.choices) // n) + choice["index"] // n
+
+
+@edit("completions.usage.score-only")
+def scoring_counts_a_token(call, answer):
+    answer.doc["usage"]["completion_tokens"] = answer.doc["usage"]["completion_tokens"] or 1

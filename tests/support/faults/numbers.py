@@ -206,3 +206,12 @@ def other_weights(call, answer):
 @edit("chat.reference.prompt-logprobs")
 def other_weights_in_the_prompt(call, answer):
     prompt_logprobs_in_half_precision(call, answer)
+
+
+@edit("chat.top-logprobs.ties")
+def ties_by_higher_id(call, answer):
+    def reorder(row):
+        row["top_logprobs"].reverse()
+        row["top_logprobs"].sort(key=lambda other: -other["logprob"])
+
+    each_row(answer, reorder)

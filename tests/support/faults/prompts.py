@@ -144,3 +144,16 @@ def bos_twice(call, answer):
             doc["prompt_token_ids"].insert(0, START)
         if doc.get("usage"):
             doc["usage"]["prompt_tokens"] += 1
+
+
+@edit("completions.echo.new-token")
+def new_token_has_no_entry(call, answer):
+    if call.get("echo"):
+        rewrite(answer, lambda rows: rows[:-1])
+
+
+@edit("completions.echo.rescore")
+def rows_assume_a_bos(call, answer):
+    """As in llama-cpp-python: every row is the next one, so the last token is left without."""
+    echo_reads_the_next_row(call, answer)
+    new_token_has_no_entry(call, answer)

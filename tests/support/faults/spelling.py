@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from support.faults import edit, fault
-from support.faults.rows import each_item, each_row, rewrite
+from support.faults.rows import each_item, each_row, rewrite, set_text
 from support.toy import END
 
 
@@ -107,3 +107,14 @@ def bytes_of_the_spelling(call, answer):
 @fault("chat.prompt.control-tokens")
 def typed_control_tokens_are_obeyed(call):
     return call.forward(allow_special_tokens=True)
+
+
+@edit("completions.offsets.dropped-characters")
+def offsets_skip_control_characters(call, answer):
+    _offsets(answer, lambda offset, text: offset - text[:offset].count("\x04"))
+
+
+@edit("*.stream.split-character")
+def each_token_is_decoded_alone(call, answer):
+    for choice in answer.choices if answer.streamed else []:
+        set_text(choice, lambda text: text.replace("\u07f7", "\ufffd\ufffd"))

@@ -62,3 +62,9 @@ def out_of_memory(call):
     if len(call.get("prompt")) > 400:
         return Answer(500, [{"error": {"message": "CUDA out of memory"}}])
     return call.forward()
+
+
+@fault("completions.sampling.seed-in-batch")
+def a_batch_shares_one_generator(call):
+    batched = isinstance(call.get("prompt"), list) and call.get("seed")
+    return call.forward(seed=call.get("seed") + 100) if batched else call.forward()

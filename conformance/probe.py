@@ -87,10 +87,12 @@ class Probe:
 
     def attempt(self, route: Route, **fields: Json) -> Exchange:
         """Asks for one token, and gives the answer whatever its status."""
-        return self.send(route.path, self.body(route, **{"max_tokens": 1} | fields))
+        fields.setdefault("max_tokens", 1)
+        return self.send(route.path, self.body(route, **fields))
 
-    def generate(self, route: Route, *, fresh: bool = False, **fields: Json) -> Reply:
-        """Sends `body(route, **fields)`. A 4xx ends the rule as unsupported."""
+    def generate(self, route: Route, **fields: Json) -> Reply:
+        """Sends `body(route, **fields)`, perhaps `fresh`. A 4xx ends the rule as unsupported."""
+        fresh = fields.pop("fresh", False)
         exchange = self.send(route.path, self.body(route, **fields), fresh=fresh)
         exchange.require_success()
         return Reply(

@@ -10,6 +10,7 @@ from logprobe.conformance.replies import Route
 from logprobe.conformance.rule import Level, Source, rule
 from logprobe.conformance.rules.echo import some_ids
 from logprobe.conformance.signals import Unsupported, Violation, expect, expect_equal
+from logprobe.conformance.vocabulary import look_up
 
 
 def working_route(probe: Probe) -> Route:
@@ -76,12 +77,17 @@ def capabilities(probe: Probe) -> None:
 def truthful(probe: Probe) -> None:
     offers, route = probe.server.card["capabilities"], working_route(probe)
     cases: list[tuple[str, bool, Route, dict[str, Json]]] = [
-        *((each.value, offers[each.value], each, {"k": None}) for each in Route),
-        ("prompt_logprobs", offers["prompt_logprobs"], route, {"k": None, "prompt_logprobs": 0}),
+        (each.value, offers[each.value], each, {"k": None}) for each in Route
     ]
     if offers["completions"]:
-        fields = {"k": None, "prompt": some_ids(3)}
+        # A backend that takes only text serves the ids that some text has.
+        ids = look_up(probe, "/tokenize", {"model": probe.server.model, "prompt": PROMPT}, "tokens")
+        fields = {"k": None, "prompt": ids or some_ids(3)}
         cases.append(("token_ids", offers["token_ids"], Route.COMPLETIONS, fields))
+        cases.append(("echo", offers["prompt_logprobs"], Route.COMPLETIONS, {"echo": True}))
+    # This field is keyed by ids, so it takes both.
+    keyed = offers["prompt_logprobs"] and offers["token_ids"]
+    cases.append(("prompt_logprobs", keyed, route, {"k": None, "prompt_logprobs": 0}))
     for mode in ("raw_logprobs", "scaled_logprobs", "processed_logprobs", "raw_logits"):
         cases.append((mode, mode in offers["logprobs_modes"], route, {"logprobs_mode": mode}))
     for name, offered, where, fields in cases:

@@ -25,9 +25,8 @@ def _lacks_new_token(reply: Reply) -> bool:
     """An entry short, and at the end, unlike a reply that does not show its BOS."""
     choice = reply.choice
     short = len(choice.entries) == reply.usage["prompt_tokens"]
-    return (
-        short and choice.tokens[-1] in choice.text and not choice.text.endswith(choice.tokens[-1])
-    )
+    tail = "".join(choice.tokens[-3:])
+    return short and tail in choice.text and not choice.text.endswith(tail)
 
 
 def only_first_is_null(entries: Sequence[Entry]) -> None:

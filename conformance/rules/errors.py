@@ -66,11 +66,11 @@ def bad_input(probe: Probe, route: Route) -> None:
 )
 def envelope(probe: Probe) -> None:
     route = working_route(probe)
-    cases = [lambda: probe.attempt(route, k=None, **{_prompt_field(route): 5})]
+    cases = [(route.path, probe.body(route, k=None, max_tokens=1) | {_prompt_field(route): 5})]
     if probe.strict:
-        cases += [lambda: probe.send("/v1/no-such-route"), lambda: probe.send(route.path)]
-    for case in cases:
-        if (exchange := case()).status >= 500:
+        cases += [("/v1/no-such-route", None), (route.path, None)]
+    for path, body in cases:
+        if (exchange := probe.send(path, body)).status >= 500:
             raise Inconclusive("a bad request gets a 5xx, which errors.bad-input reports")
         error = _error(exchange, "a bad request")
         texts = all(isinstance(error.get(key), str) for key in ("message", "type"))

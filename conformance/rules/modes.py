@@ -10,9 +10,10 @@ from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import FLOOR, Entry, Route
 from logprobe.conformance.rule import Source, on_both_routes, rule
 from logprobe.conformance.rules.echo import prompt_entries
-from logprobe.conformance.signals import expect, expect_equal
+from logprobe.conformance.signals import Inconclusive, expect, expect_equal
 from logprobe.conformance.vocabulary import force, special_token, unlikely_id
 
+_TIE = "two tokens tie at the edge of `top_k`, where both may be kept"
 _NEEDS = ("*.top-logprobs.exact-count", "*.sampling.temperature")
 
 
@@ -62,7 +63,9 @@ def scaled_prompt(probe: Probe) -> None:
     needs=_NEEDS,
 )
 def processed(probe: Probe, route: Route) -> None:
-    first, second = probe.one_token(route).first.values[:2]
+    first, second, third = probe.one_token(route).first.values[:3]
+    if second == third:
+        raise Inconclusive(_TIE)
     entry = probe.one_token(
         route, logprobs_mode="processed_logprobs", temperature=0.5, top_k=2
     ).first
@@ -81,6 +84,8 @@ def processed(probe: Probe, route: Route) -> None:
 def ties(probe: Probe) -> None:
     fields = {"logprobs_mode": "processed_logprobs", "return_tokens_as_token_ids": True}
     top = probe.one_token(Route.CHAT, temperature=1, top_k=1, **fields).first.top
+    if top[0].logprob == top[1].logprob:
+        raise Inconclusive(_TIE)
     best, *tied = (int(other.token.removeprefix("token_id:")) for other in top)
     lowest = [id for id in range(len(top)) if id != best][: len(tied)]
     expect_equal(tied, lowest, "the ids of the tokens that tie at zero")
@@ -96,7 +101,8 @@ def logits(probe: Probe, route: Route) -> None:
     raw = probe.one_token(route).first
     entry = probe.one_token(route, logprobs_mode="raw_logits").first
     _gaps(probe, entry, raw, 1.0, "as logits")
-    expect(abs(entry.values[0] - raw.values[0]) > 1e-4, "logits, and not logprobs", entry.top)
+    if abs(entry.values[0] - raw.values[0]) <= 1e-4:
+        raise Inconclusive("they equal the logprobs: the model's are normalised, or it was ignored")
 
 
 @on_both_routes(

@@ -215,3 +215,9 @@ def ties_by_higher_id(call, answer):
         row["top_logprobs"].sort(key=lambda other: -other["logprob"])
 
     each_row(answer, reorder)
+
+
+@edit("*.modes.logits")
+def logits_before_the_models_scale(call, answer):
+    if call.get("logprobs_mode") == "raw_logits":
+        each_value(answer, lambda value: value * 8)

@@ -2,7 +2,6 @@
 
     python benchmarks/score_files.py labels [MODEL] [ROWS]   # 100 messages among 77 labels
     python benchmarks/score_files.py growth [MODEL] [ROWS]   # 300 rows against ten times as many
-    python benchmarks/score_files.py growth toy 20000        # the same, with no model's cost
 
 `labels` also counts the tokens that went through the model, against the distinct ones and those
 that a prompt for each label would send.
@@ -27,10 +26,9 @@ from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Classification
 from logprobe.scoring.source import Hints, open_source
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path.append(str(TESTS))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.server import LOGPROBE, SHARED  # noqa: E402
+from support.server import LOGPROBE, SHARED
 
 DATA = SHARED / "data/banking77"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,9 +65,6 @@ def labels(folder, model=SMOL, rows="100"):
 def growth(folder, model=SMOL, rows="300"):
     with (DATA / "test.csv").open(newline="", encoding="utf-8") as file:
         texts = [row["text"] for row in csv.DictReader(file)][::10]
-    command = [LOGPROBE, "score", model]
-    if model == "toy":
-        command, texts = [sys.executable, "-m", "support.toy_score", "0", model], [""]
     found = []
     for count in (int(rows), 10 * int(rows)):
         path = folder / f"{count}.csv"
@@ -78,10 +73,9 @@ def growth(folder, model=SMOL, rows="300"):
             lines = ([f"{i:06}"[::-1] + texts[i % len(texts)]] for i in range(count))
             csv.writer(file).writerows(itertools.chain([["text"]], lines))
         with subprocess.Popen(
-            [*command, path, "--output", path.with_suffix(".jsonl")],
+            [LOGPROBE, "score", model, path, "--output", path.with_suffix(".jsonl")],
             stderr=subprocess.PIPE,
             text=True,
-            cwd=TESTS,
         ) as process:
             said = process.stderr.read()
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024

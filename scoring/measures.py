@@ -115,7 +115,13 @@ class Classification:
             # The line's end does for a label what the turn's end does in a chat: without it
             # "card" could never lose to "card payment".
             context, answers = TextPrompt(text), [f"{gap}{label}\n" for label in self.labels]
-        found = await likelihood(backend, context, answers, normalize=self.normalize)
+        try:
+            found = await likelihood(backend, context, answers, normalize=self.normalize)
+        except UnsupportedError as error:
+            if isinstance(context, ChatPrompt) and error.param in ("prompt", "end_of_turn"):
+                message = "This model cannot score a whole reply in a chat, so pass --no-chat."
+                raise UnsupportedError(message, param="chat") from error
+            raise
         shares = [candidate.probability for candidate in found.candidates]
         if not any(shares):
             raise ModelError("The model gave every label probability zero.")

@@ -1,6 +1,7 @@
 import json
 import math
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,18 @@ def test_a_labels_file_is_the_same_as_typed_labels(score, content):
     Path("labels").write_bytes(content)
     typed = score("a.txt", "Hello", "--labels", TYPED).rows
     assert score("a.txt", None, "--labels-file", "labels").rows == typed != []
+
+
+def test_a_model_that_takes_only_text_is_pointed_to_no_chat(score):
+    def load():
+        backend = toy_backend()
+        backend.capabilities = replace(backend.capabilities, token_ids=False)
+        return backend
+
+    arguments = ["--labels", TYPED, "--template", "{text} is:"]
+    assert "pass --no-chat" in score("a.txt", "Hello", *arguments, load=load).said
+    (row,) = score("a.txt", None, *arguments, "--no-chat", load=load).rows
+    assert_shares(row, "Hello is:", " {}\n")
 
 
 def test_a_text_too_long_to_classify_is_a_bad_row(score):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,9 +42,17 @@ def load_llamacpp(
 
     weights = Model(_locate(model), gpu_layers=gpu_layers)
     tokenizer = GGUFTokenizer(weights)
-    runner = build_runner(
-        weights, threads=threads, kv_type=kv_type, max_model_len=max_model_len, cache_gb=cache_gb
-    )
+    # OpenMP keeps a team for each thread that has ever computed, and stops spinning once the teams
+    # outnumber the cores, which slows decoding by half. This thread's team ends with it.
+    with ThreadPoolExecutor(1) as checker:
+        runner = checker.submit(
+            build_runner,
+            weights,
+            threads=threads,
+            kv_type=kv_type,
+            max_model_len=max_model_len,
+            cache_gb=cache_gb,
+        ).result()
     return TokenBackend(EngineModel(Engine(runner)), tokenizer)
 
 

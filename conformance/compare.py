@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from logprobe.conformance.probe import Probe
-from logprobe.conformance.replies import Choice, Entry
+from logprobe.conformance.replies import Choice, Entry, Route
 from logprobe.conformance.signals import Violation, expect, expect_equal
 
 
@@ -44,6 +44,17 @@ def same_generation(probe: Probe, got: Choice, wanted: Choice, how: str) -> bool
     expect_equal(got.text, wanted.text, f"the text {how}")
     expect_equal(got.finish, wanted.finish, f"the finish reason {how}")
     return True
+
+
+def same_reply(probe: Probe, got: Choice, wanted: Choice, how: str) -> None:
+    """Two answers to one request: the same generation, offsets and numbers of alternatives."""
+    if not same_generation(probe, got, wanted, how):
+        return
+    for place, (ours, theirs) in enumerate(zip(got.entries, wanted.entries, strict=True)):
+        expect_equal(ours.offset, theirs.offset, f"the offset of entry {place} {how}")
+        # A near-tie at the edge of a completion's map can merge two spellings, or part them.
+        alike = abs(len(ours.top) - len(theirs.top)) <= (got.route is Route.COMPLETIONS)
+        expect(alike, f"{len(theirs.top)} alternatives at position {place} {how}", ours.top)
 
 
 def own_values_agree(entries: Sequence[Entry]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 
-from logprobe.conformance.compare import own_values_agree, same_generation, same_scores
+from logprobe.conformance.compare import own_values_agree, same_generation, same_reply, same_scores
 from logprobe.conformance.probe import PROMPT, K, Probe
 from logprobe.conformance.replies import Entry, Reply, Route
 from logprobe.conformance.rule import Level, Source, rule
@@ -165,6 +165,4 @@ def stream(probe: Probe) -> None:
     whole, streamed = probe.echo(max_tokens=2).choice, probe.echo(max_tokens=2, stream=True).choice
     if not streamed.text.startswith(PROMPT):
         raise Violation(f"a text that starts with {PROMPT!r}", repr(streamed.text))
-    if same_generation(probe, streamed, whole, "in the stream"):
-        offsets = [[entry.offset for entry in choice.entries] for choice in (streamed, whole)]
-        expect_equal(offsets[0], offsets[1], "the offsets in the stream")
+    same_reply(probe, streamed, whole, "in the stream")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logprobe.conformance.compare import same_generation, same_scores
+from logprobe.conformance.compare import same_reply, same_scores
 from logprobe.conformance.exchange import Json
 from logprobe.conformance.probe import K, Probe, unseen_text
 from logprobe.conformance.replies import Route
@@ -38,10 +38,8 @@ def isolation(probe: Probe, route: Route) -> None:
         alone = probe.generate(route, **case).choice
         if case["k"] is None:
             expect(not reply.entries, "no entries where none were asked for", reply.entries)
-        elif same_generation(probe, reply.choice, alone, "beside other requests"):
-            for ours, theirs in zip(reply.entries, alone.entries, strict=True):
-                alike = abs(len(ours.top) - len(theirs.top)) <= (route is Route.COMPLETIONS)
-                expect(alike, f"{len(theirs.top)} alternatives, as alone", ours.top)
+        else:
+            same_reply(probe, reply.choice, alone, "beside other requests")
 
 
 @rule(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate
 
-from logprobe.conformance.compare import same_generation
+from logprobe.conformance.compare import same_generation, same_reply
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import Choice, Route
 from logprobe.conformance.rule import Source, on_both_routes
@@ -92,7 +92,7 @@ def stream(probe: Probe, route: Route) -> None:
     for case, stop in list(_stops(probe.generate(route).choice).items())[:2]:
         whole = probe.generate(route, stop=[stop]).choice
         streamed = probe.generate(route, stop=[stop], stream=True).choice
-        same_generation(probe, streamed, whole, f"in a stream with a stop {case}")
+        same_reply(probe, streamed, whole, f"in a stream with a stop {case}")
 
 
 @on_both_routes(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logprobe.conformance.compare import own_values_agree, same_generation
+from logprobe.conformance.compare import own_values_agree, same_generation, same_reply
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import Choice, Route
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
@@ -29,12 +29,7 @@ def framing(probe: Probe, route: Route) -> None:
 def same_as_whole(probe: Probe, route: Route) -> None:
     whole, streamed = probe.generate(route).choice, probe.generate(route, stream=True).choice
     own_values_agree(streamed.entries)
-    if same_generation(probe, streamed, whole, "in the stream"):
-        for place, (ours, theirs) in enumerate(zip(streamed.entries, whole.entries, strict=True)):
-            expect_equal(ours.offset, theirs.offset, f"the offset of entry {place} in the stream")
-            # A near-tie at the edge of a completion's map can merge two spellings, or part them.
-            alike = abs(len(ours.top) - len(theirs.top)) <= (route is Route.COMPLETIONS)
-            expect(alike, f"{len(theirs.top)} alternatives at position {place}", ours.top)
+    same_reply(probe, streamed, whole, "in the stream")
 
 
 @on_both_routes(

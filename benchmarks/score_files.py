@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from logprobe.adapters import load_backend
@@ -23,7 +24,7 @@ from logprobe.contract.seams import shared_length
 from logprobe.scoring.files import FileRun
 from logprobe.scoring.label_lists import read_labels
 from logprobe.scoring.loop import LoopThread
-from logprobe.scoring.measures import Classification
+from logprobe.scoring.measures import Classification, measure_rows
 from logprobe.scoring.source import Hints, open_source
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -48,7 +49,7 @@ def labels(folder, model=SMOL, rows="100"):
         began = time.perf_counter()
         FileRun(
             source=source, measure=measure, model=model, options={}, output=output, limit=int(rows)
-        ).run(loop, backend, lambda *_: None)
+        ).run(partial(measure_rows, loop, backend), lambda *_: None)
         seconds = time.perf_counter() - began
     loop.close(backend.aclose())
 

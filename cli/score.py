@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from logprobe.adapters.ray_cluster import cluster, share
 from logprobe.adapters.registry import prepare
 from logprobe.adapters.remote.plugins import is_url
 from logprobe.cli.console import console, set_up_logging, working
 from logprobe.cli.model_options import MODEL_HELP, with_model_options
+from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, wants_gpus
 from logprobe.cli.score_progress import show_progress
 from logprobe.contract import Backend, RequestError
 from logprobe.contract.errors import OptionError
-from logprobe.scoring.files import FileRun
+from logprobe.scoring.files import FileRun, Measurer
 from logprobe.scoring.label_lists import read_labels, split_labels
 from logprobe.scoring.loop import LoopThread
-from logprobe.scoring.measures import Classification, Measure, Perplexity
+from logprobe.scoring.measures import Classification, Measure, Perplexity, measure_rows
 from logprobe.scoring.records import TEXT
 from logprobe.scoring.source import Format, Hints, open_source
 
@@ -72,6 +76,8 @@ def score(
     header: Annotated[
         int | None, _reading("The header's line. With 0, columns go by their numbers.", min=0)
     ] = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -80,6 +86,7 @@ def score(
     Here --cache-gb defaults to 0, which keeps room for one context.
     """
     set_up_logging()
+    check_replicas(replicas, ray_address)
     measure = _measure(column, labels, labels_file, template, no_chat, normalize)
     hints = Hints(format=format, encoding=encoding, delimiter=_delimiter(delimiter), header=header)
     load = _loader(model, options)
@@ -93,26 +100,44 @@ def score(
             overwrite=overwrite,
             limit=limit,
         )
-        _score_file(run, load)
+        if replicas is None:
+            _score_file(run, _here(model, load))
+        else:
+            _score_file(run, _on_ray(load, replicas, ray_address, wants_gpus(options)))
 
 
-def _score_file(run: FileRun, load: Callable[[], Backend]) -> None:
+def _score_file(run: FileRun, measuring: AbstractContextManager[Measurer]) -> None:
     start = run.check()
     for note in run.source.notes:
         console.print(note)
     for name, renamed in run.names.items():
         if renamed != name:
             console.print(f"The input has its own {name!r}, so the result is called {renamed!r}.")
-    with working("Probing the server" if is_url(run.model) else f"Loading {run.model}"):
+    with measuring as measurer, show_progress(run, start) as on_row:
+        end = run.run(measurer, on_row)
+    if end.bad_rows:
+        raise typer.Exit(BAD_ROWS)
+
+
+@contextmanager
+def _here(model: str, load: Callable[[], Backend]) -> Iterator[Measurer]:
+    with working("Probing the server" if is_url(model) else f"Loading {model}"):
         backend = load()
     loop = LoopThread()
     try:
-        with show_progress(run, start) as on_row:
-            end = run.run(loop, backend, on_row)
+        yield partial(measure_rows, loop, backend)
     finally:
         loop.close(backend.aclose())
-    if end.bad_rows:
-        raise typer.Exit(BAD_ROWS)
+
+
+@contextmanager
+def _on_ray(
+    load: Callable[[], Backend], replicas: int, address: str | None, gpus: bool
+) -> Iterator[Measurer]:
+    with cluster(address):
+        from logprobe.scoring.ray_rows import measure_on_ray
+
+        yield partial(measure_on_ray, load, replicas, share(replicas, gpus=gpus))
 
 
 def _measure(

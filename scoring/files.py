@@ -6,16 +6,16 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from logprobe.contract import Backend, LogprobeError
+from logprobe.contract import LogprobeError
 from logprobe.scoring.errors import FileError, quoted
-from logprobe.scoring.loop import LoopThread
-from logprobe.scoring.measures import Measure, measure_rows
+from logprobe.scoring.measures import Measure, Result, Row
+from logprobe.scoring.records import Record
 from logprobe.scoring.resume import Progress, Sink, open_output, saved_progress
 from logprobe.scoring.source import Source
 from logprobe.scoring.writers import JsonLinesWriter, TableWriter, output_delimiter
@@ -30,6 +30,10 @@ _SAME_NUMBERS = (
     "upstream_timeout",
 )
 """Options that may change between a run and its resumption."""
+
+_Measured = tuple[Record, Result | LogprobeError]
+Measurer = Callable[[Measure, Iterable[tuple[Record, Row]]], Generator[_Measured, None, None]]
+"""`measure_rows` or `measure_on_ray`, with its model."""
 
 OnRow = Callable[[Progress, str | None], None]
 """Told of each row that is written and, if it is a bad one, why."""
@@ -70,35 +74,40 @@ class FileRun:
             raise FileError("--output is the input file, which would be lost.")
         return saved_progress(self.output, self._job(), overwrite=self.overwrite)
 
-    def run(self, loop: LoopThread, backend: Backend, on_row: OnRow) -> Progress:
+    def run(self, measurer: Measurer, on_row: OnRow) -> Progress:
         try:
-            with self._open() as sink:
-                for problem in self._write_rows(loop, backend, sink):
-                    on_row(sink.progress, problem)
-                return sink.progress
+            start = self.check().rows
+            records = itertools.islice(self.source.records(), start, self.rows)
+            # A broken record goes through as an empty row, which fails at once and keeps its place.
+            rows = ((record, {} if record.problem else record.fields) for record in records)
+            with closing(measurer(self.measure, rows)) as results:
+                # The output is left alone until the model has shown that it works.
+                first = list(itertools.islice(results, 1))
+                with self._open() as sink:
+                    if sink.progress.rows != start:
+                        raise FileError("Another run has written to the output meanwhile.")
+                    for problem in self._write_rows(itertools.chain(first, results), sink):
+                        on_row(sink.progress, problem)
+                    return sink.progress
         except BrokenPipeError:
             raise
         except OSError as error:
             where = quoted(str(error.filename or self.output or "the output"), 200)
             raise FileError(f"Cannot go on with {where}: {error.strerror}.") from error
 
-    def _write_rows(self, loop: LoopThread, backend: Backend, sink: Sink) -> Iterator[str | None]:
+    def _write_rows(self, results: Iterable[_Measured], sink: Sink) -> Iterator[str | None]:
         writer, names = self._writer(), self.names
         if not sink.progress.size:
             sink.write(writer.head(), rows=0)
-        records = itertools.islice(self.source.records(), sink.progress.rows, self.rows)
-        # A broken record goes through as an empty row, which fails at once and keeps its place.
-        rows = ((record, {} if record.problem else record.fields) for record in records)
-        with closing(measure_rows(loop, backend, self.measure, rows)) as results:
-            for record, result in results:
-                problem = None
-                if isinstance(result, LogprobeError):
-                    where = f"Row {sink.progress.rows + 1} (line {record.line})"
-                    problem = f"{where}: {record.problem or result.message}"
-                    result = dict.fromkeys(self.measure.outputs) | {_ERROR: problem}
-                added = {names[name]: value for name, value in result.items()}
-                sink.write(writer.row({**record.fields, **added}), bad_rows=problem is not None)
-                yield problem
+        for record, result in results:
+            problem = None
+            if isinstance(result, LogprobeError):
+                where = f"Row {sink.progress.rows + 1} (line {record.line})"
+                problem = f"{where}: {record.problem or result.message}"
+                result = dict.fromkeys(self.measure.outputs) | {_ERROR: problem}
+            added = {names[name]: value for name, value in result.items()}
+            sink.write(writer.row({**record.fields, **added}), bad_rows=problem is not None)
+            yield problem
         if sink.progress.rows != self.rows:
             raise FileError("The input file changed while it was being scored.")
 

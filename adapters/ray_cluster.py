@@ -1,0 +1,112 @@
+"""Starts or joins a Ray cluster, and shares it out. Ray is imported only once it is set up."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from logprobe.adapters.extras import require
+from logprobe.contract import LoadError, LogprobeError
+from logprobe.contract.errors import first_sentence
+
+
+@contextmanager
+def cluster(address: str | None) -> Iterator[None]:
+    """Joins the cluster at `address`, or runs one on this machine alone. Raises `LoadError`."""
+    require("ray", "ray")
+    if address is not None and ("://" in address or address in ("", "local")):
+        raise LoadError("A Ray address is 'auto' or the head's HOST:PORT, on one of its nodes.")
+    # Ray reads these as it is imported, and hands them down to its processes.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or a few lines for each request
+    if address is None:
+        # On Linux too, this is the switch that keeps Ray on loopback.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    try:
+        with _stdout_on_stderr():
+            _connect(address)
+    except Exception as error:
+        ray.shutdown()
+        what = "start Ray" if address is None else f"join the Ray cluster at '{address}'"
+        raise LoadError(f"Cannot {what}: {first_sentence(error)}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str | None) -> None:
+    import ray
+    from ray._private import node, ray_constants
+
+    # Workers would print on standard output, where the scores go.
+    quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if address is not None:
+        ray.init(address, **quiet)
+        return
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise RuntimeError("It was imported before it could be kept on loopback.")
+    # With the dashboard and the statistics both off, the dashboard's process still starts, and
+    # asks three clouds' metadata services where it is. It has no switch. Finding a TPU asks too.
+    with patch.object(node.Node, "start_api_server"):
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
+
+
+@contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """Ray's C++ writes to standard output until it has opened its log."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def share(replicas: int, *, gpus: bool) -> dict[str, float]:
+    """What each replica reserves, as an actor's options. Its CPUs also set its thread count."""
+    import ray
+
+    free = ray.available_resources()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = gpus and any(node.get("GPU") for node in nodes)
+    nodes = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
+
+    def each(kind: str) -> float:
+        if not nodes or not free.get(kind):
+            raise LoadError(f"The Ray cluster has no free {kind}.")
+        smallest = min(node.get(kind, 0) for node in nodes)
+        part = min(free[kind] / replicas, smallest / math.ceil(replicas / len(nodes)))
+        # Ray takes whole numbers, or a fraction of one unit that must not straddle two.
+        return (
+            math.floor(part) if part >= 1 else part and math.floor(1e4 / math.ceil(1 / part)) / 1e4
+        )
+
+    return {"num_cpus": each("CPU"), "num_gpus": min(1, each("GPU")) if gpus else 0}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a value. Raised, it would be wrapped by Ray, and logged with the user's text."""
+
+    kind: type[LogprobeError]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: LogprobeError) -> Failure:
+        return cls(type(error), vars(error))
+
+    def error(self) -> LogprobeError:
+        # Not through `__init__`, whose parameters are each subclass's own.
+        error = self.kind.__new__(self.kind, self.attributes["message"])
+        vars(error).update(self.attributes)
+        return error

@@ -1,0 +1,50 @@
+"""The flags that spread a command over a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from logprobe.adapters.ray_cluster import cluster, share
+from logprobe.adapters.registry import prepare
+from logprobe.contract import Backend, LoadError
+
+Replicas = Annotated[
+    int | None,
+    typer.Option(min=1, help="Run so many copies of the model on Ray.", rich_help_panel="Ray"),
+]
+RayAddress = Annotated[
+    str | None,
+    typer.Option(
+        help="The cluster to join: auto, or its head's HOST:PORT. By default a local one starts.",
+        rich_help_panel="Ray",
+    ),
+]
+
+
+def check_replicas(replicas: int | None, address: str | None, config: Path | None = None) -> None:
+    if address is not None and replicas is None:
+        raise LoadError("--ray-address needs --replicas.")
+    if replicas is not None and config is not None:
+        raise LoadError("--replicas serves one model, so it cannot go with --config.")
+
+
+def wants_gpus(options: Mapping[str, Any]) -> bool:
+    return options.get("device") != "cpu" and options.get("gpu_layers") != 0
+
+
+def load_replicas(
+    model: str, options: Mapping[str, Any], replicas: int, address: str | None
+) -> Backend:
+    """Like `load_backend`. Closing the backend ends its replicas, and a cluster that it started."""
+    rest = dict(options)
+    load = prepare(model, rest.pop("backend", None), rest)
+    with ExitStack() as resources:
+        resources.enter_context(cluster(address))
+        from logprobe.adapters.ray_backend import RayBackend
+
+        return RayBackend(load, replicas, share(replicas, gpus=wants_gpus(options)), resources)

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from logprobe.contract import RequestError
 from logprobe.contract.errors import first_sentence
 
-_RESERVED = ("add_generation_prompt", "continue_final_message", "messages", "tools")
+_RESERVED = ("add_generation_prompt", "continue_final_message", "messages")
 
 
 def render(

@@ -84,7 +84,7 @@ def truthful(probe: Probe) -> None:
         ids = look_up(probe, "/tokenize", {"model": probe.server.model, "prompt": PROMPT}, "tokens")
         fields = {"k": None, "prompt": ids or some_ids(3)}
         cases.append(("token_ids", offers["token_ids"], Route.COMPLETIONS, fields))
-        cases.append(("echo", offers["prompt_logprobs"], Route.COMPLETIONS, {"echo": True}))
+        cases.append(("echo", offers["prompt_logprobs"], Route.COMPLETIONS, {"echo": True, "k": 0}))
     # This field is keyed by ids, so it takes both.
     keyed = offers["prompt_logprobs"] and offers["token_ids"]
     cases.append(("prompt_logprobs", keyed, route, {"k": None, "prompt_logprobs": 0}))

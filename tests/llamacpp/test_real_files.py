@@ -9,7 +9,7 @@ from support.gguf_files import SMOL, smol_gguf, tiny_gguf
 from support.models import plain_logprobs, real_model
 from support.server import serve
 
-TEXT = "The Eiffel Tower, a naïve café in 日本 and a 🦙 have little in common, but all are in this text."
+TEXT = "The Eiffel Tower, a naïve café in 日本 and a 🦙 have little in common, but all are here."
 
 
 @pytest.fixture(scope="module")

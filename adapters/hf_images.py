@@ -58,16 +58,16 @@ class HFImages(ImageReader):
             raise RequestError(message, code="unsupported_value")
         pixels = decode(image.data)
         try:
-            return self._prepare(pixels, low=low)
+            return self._prepare(pixels, low=low, salt=image.cache_salt)
         except Exception as error:
             message = f"does not suit this model: {first_sentence(error).rstrip('.')}"
             raise RequestError(message, code="invalid_image") from error
 
-    def _prepare(self, pixels: PIL.Image.Image, *, low: bool) -> Prepared:
+    def _prepare(self, pixels: PIL.Image.Image, *, low: bool, salt: str | None = None) -> Prepared:
         batch = self._process(self.marker, [pixels], low=low)
         ids = batch["input_ids"][0].tolist()
         inputs = {name: array for name, array in batch.items() if name not in _ABOUT_TEXT}
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(ascii(salt).encode())
         for name, array in sorted(inputs.items()):
             digest.update(f"{name}{array.shape}{array.dtype}".encode())
             digest.update(np.ascontiguousarray(array).data)

@@ -40,7 +40,7 @@ class ImageReader(ABC):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # also keeps two large images from being decoded at once
-        self._known: WeakValueDictionary[tuple[bytes, bool], Prepared] = WeakValueDictionary()
+        self._known: WeakValueDictionary[tuple[object, ...], Prepared] = WeakValueDictionary()
         self._recent: dict[Prepared, int] = {}  # keeps them known; oldest first
 
     @abstractmethod
@@ -89,7 +89,7 @@ class ImageReader(ABC):
         return tuple(map(PlacedImage, images, np.split(positions, ends[:-1])))
 
     def _cached(self, image: Image) -> Prepared:
-        key = (image.digest, image.detail == "low")
+        key = (image.digest, image.detail == "low", image.cache_salt)
         with self._lock:
             prepared = self._known[key] = self._known.get(key) or self.prepare(image)
             self._recent.pop(prepared, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -72,6 +72,9 @@ class TokenBackend(Backend):
 
     def healthy(self) -> bool:
         return self.model.healthy()
+
+    def gauges(self) -> Mapping[str, int]:
+        return self.model.gauges()
 
     async def aclose(self) -> None:
         await self.model.aclose()

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import ipaddress
 import json
+import logging
 import shlex
+import signal
 import socket
 from collections.abc import Mapping
 from typing import Any
 
 from logprobe.contract import Backend, LoadError
+
+_log = logging.getLogger("logprobe")
+
+GRACE_SECONDS = 20
+_FAREWELL_SECONDS = 2
+"""After the grace period, for the last errors to reach their clients."""
+_KEY_HEADER = ' -H "Authorization: Bearer $LOGPROBE_API_KEY"'
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -27,9 +37,37 @@ def claim_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run_server(app: Any, listener: socket.socket, backends: Mapping[str, Backend]) -> None:
-    """Says where the server is, serves until a signal, and closes the backends."""
+def warn_if_open(listener: socket.socket) -> None:
+    """For a server without a key."""
+    host = listener.getsockname()[0]
+    if not ipaddress.ip_address(host).is_loopback:
+        _log.warning("Anyone who can reach %s can use this server: set --api-key.", host)
+
+
+def run_server(
+    app: Any,
+    listener: socket.socket,
+    backends: Mapping[str, Backend],
+    *,
+    grace: int = GRACE_SECONDS,
+    keyed: bool = False,
+) -> None:
+    """Says where the server is, serves until a signal, and closes the backends.
+
+    Requests that are under way at the signal have `grace` seconds to finish.
+    """
     import uvicorn
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            traffic = app.state.traffic
+            if len(traffic):
+                _log.info("Stopping: %d requests have %d s to finish.", len(traffic), grace)
+            asyncio.get_running_loop().call_later(grace, traffic.end)
+            await super().shutdown(sockets)
+            traffic.end()  # a second Ctrl-C does not wait for the grace period
+            if self.server_state.tasks:
+                await asyncio.wait(self.server_state.tasks, timeout=_FAREWELL_SECONDS)
 
     host, port = listener.getsockname()[:2]
     try:
@@ -37,16 +75,25 @@ def run_server(app: Any, listener: socket.socket, backends: Mapping[str, Backend
     except OSError as error:  # another server that was loading at the same time came first
         raise _refusal(host, port, error) from error
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    print(
-        _greeting(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/v1", backends),
-        flush=True,
+    url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/v1"
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=grace + _FAREWELL_SECONDS,
     )
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75))
+    server = Server(config)
 
     async def serve() -> None:
+        # uvicorn raises its signal again when it is done, which by default would end the process
+        # with the backends still open.
+        before = {n: signal.signal(n, server.handle_exit) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
+            print(_greeting(url, backends) + _KEY_HEADER * keyed, flush=True)
             await server.serve(sockets=[listener])
         finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
             for backend in set(backends.values()):
                 await backend.aclose()
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from logprobe.cli.console import set_up_logging, working
-from logprobe.cli.listener import claim_port, run_server
+from logprobe.cli.listener import GRACE_SECONDS, claim_port, run_server, warn_if_open
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
+from logprobe.cli.server_options import ApiKeys, api_keys, limit
 from logprobe.contract import Backend, LoadError
 
 
@@ -39,6 +40,26 @@ def serve(
         list[str] | None,
         typer.Option(help="A host that images may be fetched from. May be repeated."),
     ] = None,
+    api_key: ApiKeys = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web origin whose pages may call the server. May be repeated."),
+    ] = None,
+    access_log: Annotated[
+        bool, typer.Option("--access-log", help="Log a line for each request, without its text.")
+    ] = False,
+    grace_period: Annotated[
+        int, typer.Option(min=0, help="The seconds that requests have to finish at SIGTERM.")
+    ] = GRACE_SECONDS,
+    max_requests: Annotated[int | None, limit("Running and waiting; one more gets a 429.")] = None,
+    max_body_mb: Annotated[int | None, limit("The size of a body.")] = None,
+    max_json_depth: Annotated[int | None, limit("The levels of nesting in a body.")] = None,
+    max_choices: Annotated[int | None, limit("Prompts times n, or candidates.")] = None,
+    max_entries: Annotated[int | None, limit("Logprobs in a reply: positions x (k + 1).")] = None,
+    max_schema_kb: Annotated[int | None, limit("The size of tools, or of a format.")] = None,
+    max_images: Annotated[int | None, limit("Images in a request.")] = None,
+    max_image_mb: Annotated[int | None, limit("The size of an image file.")] = None,
+    client_timeout: Annotated[int | None, limit("The seconds that a client may stall.")] = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -50,21 +71,39 @@ def serve(
     with claim_port(host, port) as listener:
         from logprobe.openai_layer import Settings, create_app
 
+        limits: dict[str, Any] = {
+            "max_requests": max_requests,
+            "max_body_mb": max_body_mb,
+            "max_json_depth": max_json_depth,
+            "max_choices": max_choices,
+            "max_entries": max_entries,
+            "max_schema_kb": max_schema_kb,
+            "max_images": max_images,
+            "max_image_mb": max_image_mb,
+            "client_timeout": client_timeout,
+        }
         try:
             settings = Settings(
                 max_logprobs=max_logprobs,
                 ignore_unknown_fields=ignore_unknown_fields,
                 allow_image_hosts=tuple(allow_image_host or ()),
+                api_keys=api_keys(api_key),
+                allow_origins=tuple(allow_origin or ()),
+                access_log=access_log,
+                **{name: value for name, value in limits.items() if value is not None},
             )
         except ValueError as error:
-            raise LoadError(f"--allow-image-host: {error}") from error
+            raise LoadError(str(error)) from error
+        if not settings.api_keys:
+            warn_if_open(listener)
         if config:
             backends = _load_file(config)
         else:
             backends = _load_one(
                 DEFAULT_MODEL if model is None else model, served_model_name, options
             )
-        run_server(create_app(backends, settings), listener, backends)
+        app = create_app(backends, settings)
+        run_server(app, listener, backends, grace=grace_period, keyed=bool(settings.api_keys))
 
 
 def _load_one(model: str, names: list[str] | None, options: dict[str, Any]) -> dict[str, Backend]:

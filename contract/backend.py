@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from logprobe.contract.capabilities import Capabilities
 from logprobe.contract.errors import UnsupportedError
@@ -32,6 +32,10 @@ class Backend(ABC):
     def healthy(self) -> bool:
         """False once the backend can serve nothing more."""
         return True
+
+    def gauges(self) -> Mapping[str, int]:
+        """What /metrics shows of the present load, such as `choices_waiting`."""
+        return {}
 
     async def aclose(self) -> None:  # noqa: B027 (most backends hold nothing)
         """Releases threads, connections and memory."""

@@ -17,6 +17,8 @@ class Image:
 
     data: bytes = field(repr=False)
     detail: Literal["auto", "low", "high"] = "auto"
+    cache_salt: str | None = None
+    """Its job's, since what is made of an image is cached apart from the prompt."""
 
     @cached_property
     def digest(self) -> bytes:

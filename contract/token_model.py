@@ -95,5 +95,9 @@ class TokenModel(ABC):
         """False once the model can serve nothing more."""
         return True
 
+    def gauges(self) -> Mapping[str, int]:
+        """What /metrics shows of the present load, such as `choices_waiting`."""
+        return {}
+
     async def aclose(self) -> None:  # noqa: B027 (most models hold nothing)
         """Releases threads, connections and memory."""

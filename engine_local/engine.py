@@ -53,6 +53,9 @@ class Engine:
     def pinned_slots(self) -> int:
         return self._scheduler.tree.pinned
 
+    def gauges(self) -> dict[str, int]:
+        return self._scheduler.gauges()
+
     def add(self, tasks: Sequence[Task]) -> int:
         """Queues the tasks of one request, and gives the number that `step` will know it by."""
         for task in tasks:
@@ -64,6 +67,10 @@ class Engine:
     def cancel(self, request: int) -> None:
         """Drops what is left of a request. One that is over is no error."""
         self._scheduler.cancel(request)
+
+    def pause(self, request: int, paused: bool) -> None:
+        """Sets a request aside, or takes it up again. Meanwhile it does not make `busy` true."""
+        self._scheduler.pause(request, paused)
 
     def step(self) -> list[tuple[int, Output | LogprobeError]]:
         """Runs one forward, and gives its news by request. An error ends its request."""

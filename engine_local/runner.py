@@ -26,6 +26,8 @@ class Segment:
     ids: Ints
     start: int
     images: tuple[PlacedImage, ...] = ()
+    cache_salt: str | None = None
+    """For a runner that caches by tokens. Paths of different salts never meet."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Read:
     path: Ints
     ids: Ints
     positions: Ints
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True)

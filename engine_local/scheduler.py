@@ -19,9 +19,12 @@ _LANES_PER_REQUEST = 256
 """Bounds the planning that one request adds to a step."""
 _ROWS_PER_TOKEN = 4
 """Running the head alone on this many cached nodes counts as computing one token."""
+_CHUNKS_ALONE, _CHUNKS_IN_COMPANY = 2, 8
+"""One prompt takes at most a half of a step, since a newcomer must wait for the step to end, and
+an eighth beside a request that is itself that short, since its answer waits for the rest."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
     waiting: deque[Lane]
     running: list[Lane] = field(default_factory=list)
@@ -39,6 +42,7 @@ class Scheduler:
         self.tree = PrefixTree(runner.slots, runner.vocab_size)
         self._runner = runner
         self._requests: dict[int, _Request] = {}
+        self._paused: dict[int, _Request] = {}
         self._admitted: dict[Lane, None] = {}  # oldest first
         self._claimed = np.zeros(runner.slots, bool)  # by a segment of the step being planned
         self._read = np.zeros(runner.slots, bool)  # by a read of the step being planned
@@ -51,7 +55,26 @@ class Scheduler:
         if lanes:
             self._requests[request] = _Request(lanes)
 
+    def gauges(self) -> dict[str, int]:
+        requests = (*self._requests.values(), *self._paused.values())
+        return {
+            "choices_running": len(self._admitted),
+            "choices_waiting": sum(len(request.waiting) for request in requests),
+            "cache_slots": self.tree.slots,
+            "cache_slots_pinned": self.tree.pinned,
+        }
+
+    def pause(self, request: int, paused: bool) -> None:
+        """A paused request holds no slots. It goes on later from what the cache has kept."""
+        if paused and request in self._requests:
+            for lane in self._requests[request].running[::-1]:
+                self._unseat(lane)
+            self._paused[request] = self._requests.pop(request)
+        elif not paused and request in self._paused:
+            self._requests[request] = self._paused.pop(request)
+
     def cancel(self, request: int) -> None:
+        self._paused.pop(request, None)
         if request in self._requests:
             for lane in list(self._requests[request].running):
                 self._release(lane)
@@ -69,15 +92,19 @@ class Scheduler:
         self._admit()
         requests = [r for key, r in self._requests.items() if r.running and only in (None, key)]
         # Each request gets an equal share of the step; what a small one leaves goes to the rest.
-        requests.sort(key=self._backlog)
+        backlogs = {request: self._backlog(request) for request in requests}
+        requests.sort(key=backlogs.__getitem__)
         segments: list[Segment] = []
         reads: list[Read] = []
         turns: list[Turn] = []
         budget = self._runner.step_tokens
+        chunk = -(-budget // _CHUNKS_IN_COMPANY)
+        if len(requests) < 2 or backlogs[requests[0]] > chunk:
+            chunk = -(-budget // _CHUNKS_ALONE)
         for place, request in enumerate(requests):
             left = share = max(0, -(-budget // (len(requests) - place)))
             for lane in request.running:
-                left -= self._add_turn(lane, max(left, 0), segments, reads, turns)
+                left -= self._add_turn(lane, min(max(left, 0), chunk), segments, reads, turns)
             budget -= share - left
         for segment in segments:
             self._claimed[segment.path[segment.start :]] = False
@@ -116,7 +143,7 @@ class Scheduler:
         computed = end - start
         if computed:
             shown = tuple(image for image in images if image.end <= end)
-            segments.append(Segment(path[:end], ids[:end], start, shown))
+            segments.append(Segment(path[:end], ids[:end], start, shown, lane.task.cache_salt))
             self._claimed[path[start:end]] = True
             if not (decoding or self._runner.reuses_prefixes):
                 computed = end
@@ -126,7 +153,7 @@ class Scheduler:
         if turn.samples and not (samples_from_cache(lane, rows) and rows.has_top(path[-1])):
             wanted = np.append(wanted, len(path) - 1)
         if len(wanted := wanted[~self._read[path[wanted]]]):
-            reads.append(Read(path, ids, wanted))
+            reads.append(Read(path, ids, wanted, lane.task.cache_salt))
             self._read[path[wanted]] = True
         turns.append(turn)
         return max(computed, len(paid) // _ROWS_PER_TOKEN)
@@ -143,9 +170,7 @@ class Scheduler:
                 if path is not None:
                     lane.path = path
                 else:
-                    newest = next(reversed(self._admitted))
-                    self._release(newest)
-                    self._requests[newest.request].waiting.appendleft(newest)
+                    self._unseat(next(reversed(self._admitted)))
 
     def _admit(self) -> None:
         for request in sorted(self._requests.values(), key=lambda request: len(request.running)):
@@ -155,12 +180,16 @@ class Scheduler:
                 lane = request.waiting[0]
                 keys = tree_keys(lane.ids, lane.task.images)
                 # One spare slot for each running lane, or the newcomer would be the next to go.
-                path = self.tree.extend(NO_SLOTS, keys, spare=len(self._admitted))
+                path = self.tree.extend(NO_SLOTS, keys, len(self._admitted), lane.task.cache_salt)
                 if path is None:
                     return  # nobody overtakes, so a long prompt cannot starve
                 lane.path = path
                 request.running.append(request.waiting.popleft())
                 self._admitted[lane] = None
+
+    def _unseat(self, lane: Lane) -> None:
+        self._release(lane)
+        self._requests[lane.request].waiting.appendleft(lane)
 
     def _release(self, lane: Lane) -> None:
         self.tree.release(lane.path)

@@ -6,6 +6,7 @@ under that number. A path is the slots from a prompt's first token down to one o
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,12 @@ from logprobe.engine_local.row_cache import WIDTH, RowCache
 HOST_BYTES_PER_SLOT = 8 * WIDTH + 280
 """The row cache, the arrays below and one dictionary entry."""
 
-_ROOT = -1
+
+def _root(salt: str | None) -> int:
+    """Each salt has a root of its own, which is no slot, so that salts share no node."""
+    if salt is None:
+        return -1
+    return -2 - int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
 
 
 def tree_keys(ids: Ints, images: Sequence[PlacedImage]) -> list[int]:
@@ -47,12 +53,14 @@ class PrefixTree:
         self._edge: list[tuple[int, int]] = []  # by slot; grows as slots are first used
         self._free: list[int] = []
 
-    def extend(self, path: Ints, keys: list[int], spare: int = 0) -> Ints | None:
+    def extend(
+        self, path: Ints, keys: list[int], spare: int = 0, salt: str | None = None
+    ) -> Ints | None:
         """Continues the pinned `path` by `keys`, adding the nodes that are missing.
 
         Gives None, and changes nothing, if that would not leave `spare` slots unpinned.
         """
-        node = int(path[-1]) if len(path) else _ROOT
+        node = int(path[-1]) if len(path) else _root(salt)
         found = []
         for key in keys:
             child = self._child.get((node, key))

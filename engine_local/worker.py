@@ -8,7 +8,7 @@ import contextlib
 import logging
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import partial
 
 from logprobe.contract import LogprobeError, ModelError, Output, Task, TokenModel
@@ -18,16 +18,24 @@ _log = logging.getLogger("logprobe.engine")
 
 _News = list[Output | LogprobeError]
 
+_UNREAD_STEPS = 64
+"""A request whose caller is this many steps behind is paused until it has caught up."""
+
 
 class _Caller:
     """The way back to one `run` call."""
 
     def __init__(self) -> None:
         self.request: int | None = None
-        self.news: asyncio.Queue[_News] = asyncio.Queue()
+        self.news: asyncio.Queue[_News | None] = asyncio.Queue()
+        """None marks where the request was paused."""
+        # Each count is written by one thread alone.
+        self.sent = 0
+        self.taken = 0
         self._loop = asyncio.get_running_loop()
 
-    def send(self, news: _News) -> None:
+    def send(self, news: _News | None) -> None:
+        self.sent += 1
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             self._loop.call_soon_threadsafe(self.news.put_nowait, news)
 
@@ -43,6 +51,7 @@ class EngineModel(TokenModel):
         self._waiting: set[_Caller] = set()
         self._lock = threading.Lock()  # over `_waiting` and `_stopped`
         self._stopped = False
+        self._gauges = engine.gauges()
         self._thread = threading.Thread(target=self._work, name="logprobe-engine", daemon=True)
         self._thread.start()
         # A thread that is still inside native code when the interpreter ends aborts the process.
@@ -58,7 +67,12 @@ class EngineModel(TokenModel):
         unfinished = set(range(len(tasks)))
         try:
             while unfinished:
-                for output in await caller.news.get():
+                news = await caller.news.get()
+                caller.taken += 1
+                if news is None:
+                    self._orders.put(partial(self._resume, caller))
+                    continue
+                for output in news:
                     if isinstance(output, LogprobeError):
                         raise output
                     if output.finish:
@@ -73,6 +87,9 @@ class EngineModel(TokenModel):
     def healthy(self) -> bool:
         return not self._stopped
 
+    def gauges(self) -> Mapping[str, int]:
+        return self._gauges
+
     async def aclose(self) -> None:
         atexit.unregister(self._stop)
         await asyncio.to_thread(self._stop)
@@ -86,8 +103,15 @@ class EngineModel(TokenModel):
             caller.request = self.engine.add(tasks)
         except LogprobeError as error:
             caller.send([error])
+        except Exception:
+            _log.exception("The engine could not take a request.")
+            caller.send([ModelError("The engine could not take the request; its log says why.")])
         else:
             self._callers[caller.request] = caller
+
+    def _resume(self, caller: _Caller) -> None:
+        if caller.request is not None:
+            self.engine.pause(caller.request, False)
 
     def _cancel(self, caller: _Caller) -> None:
         if caller.request is not None:
@@ -101,7 +125,11 @@ class EngineModel(TokenModel):
                 for request, output in self.engine.step():
                     news.setdefault(request, []).append(output)
                 for request, outputs in news.items():
-                    self._callers[request].send(outputs)
+                    caller = self._callers[request]
+                    caller.send(outputs)
+                    if caller.sent - caller.taken >= _UNREAD_STEPS:
+                        self.engine.pause(request, True)
+                        caller.send(None)
         except Exception:
             _log.exception("The engine has stopped.")
         finally:
@@ -114,10 +142,13 @@ class EngineModel(TokenModel):
     def _take_orders(self) -> bool:
         """Waits until there is work. False means stop."""
         while not (self.engine.busy and self._orders.empty()):
+            if self._orders.empty():
+                self._gauges = self.engine.gauges()
             order = self._orders.get()
             if order is None:
                 return False
             order()
+        self._gauges = self.engine.gauges()
         return True
 
 

@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
 
 from logprobe.contract import Backend
+from logprobe.openai_layer.access import KeyCheck, RequestLog
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import EnvelopeRoute, no_such_route, wrong_method
+from logprobe.openai_layer.metrics import Metrics
 from logprobe.openai_layer.responses import ErrorReply
 from logprobe.openai_layer.routes_generation import add_generation_routes
 from logprobe.openai_layer.routes_llamacpp import add_llamacpp_routes
@@ -17,6 +21,8 @@ from logprobe.openai_layer.routes_models import add_model_routes
 from logprobe.openai_layer.routes_page import add_page_routes
 from logprobe.openai_layer.routes_tokenizer import add_tokenizer_routes
 from logprobe.openai_layer.settings import Settings
+from logprobe.openai_layer.supervised import supervise
+from logprobe.openai_layer.traffic import Admission, Traffic
 
 
 def create_router(backends: Mapping[str, Backend], settings: Settings | None = None) -> APIRouter:
@@ -24,7 +30,14 @@ def create_router(backends: Mapping[str, Backend], settings: Settings | None = N
 
     Several names may share one backend. Closing the backends is left to the caller.
     """
-    catalog = Catalog(backends, settings or Settings())
+    settings = settings or Settings()
+    if settings.api_keys:
+        raise ValueError("A router checks no key: use create_app, or your own app's check.")
+    return _router(backends, settings, Metrics())
+
+
+def _router(backends: Mapping[str, Backend], settings: Settings, metrics: Metrics) -> APIRouter:
+    catalog = Catalog(supervise(backends, settings, metrics), settings)
     router = APIRouter(
         route_class=EnvelopeRoute,
         responses={
@@ -40,7 +53,9 @@ def create_router(backends: Mapping[str, Backend], settings: Settings | None = N
 
 
 def create_app(backends: Mapping[str, Backend], settings: Settings | None = None) -> FastAPI:
-    """An ASGI app with the routes of `create_router`, and their documentation at /docs."""
+    """An ASGI app: the routes of `create_router`, the page, /docs and /metrics, behind a key
+    and a bounded queue."""
+    settings, metrics = settings or Settings(), Metrics()
     app = FastAPI(
         title="logprobe",
         summary="An OpenAI-compatible server whose log-probabilities are exact.",
@@ -48,6 +63,23 @@ def create_app(backends: Mapping[str, Backend], settings: Settings | None = None
         redoc_url=None,
         exception_handlers={404: no_such_route, 405: wrong_method},
     )
-    app.include_router(create_router(backends, settings))
+    app.include_router(_router(backends, settings, metrics))
     add_page_routes(app)
+    app.add_api_route("/metrics", metrics.scrape, tags=["Models"], response_class=PlainTextResponse)
+
+    # Each wraps those before it, so a request meets them in the opposite order.
+    app.state.traffic = traffic = Traffic()
+    metrics.in_flight.set_function(lambda: len(traffic))
+    app.add_middleware(Admission, traffic, settings)
+    if settings.api_keys:
+        app.add_middleware(KeyCheck, settings.api_keys)
+    if settings.allow_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allow_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    app.add_middleware(RequestLog, metrics, settings)
     return app

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import orjson
@@ -20,6 +21,8 @@ from logprobe.contract import LogprobeError, RequestError
 logger = logging.getLogger("logprobe")
 
 Json = dict[str, Any]
+
+request_id = ContextVar("request_id", default="without an id")
 
 
 class NotFoundError(RequestError):
@@ -43,9 +46,9 @@ def envelope(failure: Exception) -> tuple[int, Json]:
     if isinstance(failure, LogprobeError):
         error = failure
         if error.status >= 500:
-            logger.error("A request failed: %s", error.message)
+            logger.error("Request %s failed: %s", request_id.get(), error.message)
     else:
-        logger.error("A request failed unexpectedly.", exc_info=failure)
+        logger.error("Request %s failed unexpectedly.", request_id.get(), exc_info=failure)
         error = LogprobeError("The server failed; its log has the cause.", code="internal_error")
     body = {
         # A message may quote a backend's text, and orjson refuses lone surrogates.

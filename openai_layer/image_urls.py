@@ -14,8 +14,6 @@ from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.messages import ChatMessage
 from logprobe.openai_layer.settings import Settings
 
-MOST_IMAGES = 64
-MOST_BYTES = 20 * 2**20
 _MOST_REDIRECTS = 5
 _FETCH_SECONDS = 20.0
 
@@ -31,8 +29,8 @@ async def read_images(messages: Sequence[ChatMessage] | None, model: Model) -> d
     ]
     if found:
         model.backend.capabilities.check_images(f"{found[0][0]}.type")
-    if len(found) > MOST_IMAGES:
-        message = f"A request may hold {MOST_IMAGES} images, not {len(found)}."
+    if len(found) > (most := model.settings.max_images):
+        message = f"The request has {len(found)} images, and this server's --max-images is {most}."
         raise RequestError(message, param="messages", code="too_many_images")
     files: dict[str, bytes] = {}
     for place, url in found:
@@ -40,7 +38,7 @@ async def read_images(messages: Sequence[ChatMessage] | None, model: Model) -> d
             if url in files:
                 continue
             if url[:5].lower() == "data:":
-                files[url] = await asyncio.to_thread(_unpack, url)
+                files[url] = await asyncio.to_thread(_unpack, url, model.settings.max_image_mb)
             else:
                 files[url] = await _fetch(url, model.settings)
         except RequestError as error:
@@ -49,16 +47,16 @@ async def read_images(messages: Sequence[ChatMessage] | None, model: Model) -> d
     return files
 
 
-def _unpack(url: str) -> bytes:
+def _unpack(url: str, most_mb: int) -> bytes:
     """The media type is not read: clients often name the wrong one, and the file says its own."""
     header, comma, payload = url.partition(",")
     if not (comma and header.lower().endswith(";base64")):
         raise _invalid("A data URL has the form data:image/png;base64,BYTES.")
-    if len(payload) > 2 * MOST_BYTES:  # leaves room for line breaks and escapes
-        raise _too_large()
+    if len(payload) > 2 * most_mb * 2**20:  # leaves room for line breaks and escapes
+        raise _too_large(most_mb)
     text = b"".join(unquote_to_bytes(payload).split()).rstrip(b"=")
-    if len(text) * 3 // 4 > MOST_BYTES:
-        raise _too_large()
+    if len(text) * 3 // 4 > most_mb * 2**20:
+        raise _too_large(most_mb)
     try:
         return base64.b64decode(text + b"=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
@@ -84,12 +82,12 @@ async def _follow(client: httpx.AsyncClient, url: httpx.URL, settings: Settings)
     for _ in range(_MOST_REDIRECTS + 1):
         async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
             if response.next_request is None:
-                return await _body(response)
+                return await _body(response, settings.max_image_mb)
             url = _allowed(response.next_request.url, settings)
     raise _invalid(f"The image's URL redirects more than {_MOST_REDIRECTS} times.")
 
 
-async def _body(response: httpx.Response) -> bytes:
+async def _body(response: httpx.Response, most_mb: int) -> bytes:
     if response.status_code != 200:
         raise _invalid(f"The image's host answered with status {response.status_code}.")
     # A compressed body could grow past the limit within one chunk.
@@ -98,8 +96,8 @@ async def _body(response: httpx.Response) -> bytes:
     data = bytearray()
     async for chunk in response.aiter_bytes():
         data += chunk
-        if len(data) > MOST_BYTES:
-            raise _too_large()
+        if len(data) > most_mb * 2**20:
+            raise _too_large(most_mb)
     return bytes(data)
 
 
@@ -120,5 +118,6 @@ def _invalid(message: str) -> RequestError:
     return RequestError(message, code="invalid_image_url")
 
 
-def _too_large() -> RequestError:
-    return RequestError(f"An image may have {MOST_BYTES >> 20} MiB.", code="image_too_large")
+def _too_large(most_mb: int) -> RequestError:
+    message = f"The image is too large: this server's --max-image-mb is {most_mb}."
+    return RequestError(message, code="image_too_large")

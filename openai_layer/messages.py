@@ -87,14 +87,15 @@ class ChatMessage(Strict):
             return self.content
         return "\n".join(getattr(p, p.type) for p in self.content if p.image_url is None)
 
-    def to_message(self, files: Files) -> Message:
+    def to_message(self, files: Files, salt: str | None = None) -> Message:
         role = "system" if self.role == "developer" else self.role
         if isinstance(self.content, str) or all(p.image_url is None for p in self.content):
             return Message(role, self.text, self.name)
         parts: list[str | Image] = []
         for is_text, run in itertools.groupby(self.content, lambda part: part.image_url is None):
             held = [getattr(part, part.type) for part in run]
-            parts += ["\n".join(held)] if is_text else [Image(files[i.url], i.detail) for i in held]
+            images = (Image(files[image.url], image.detail, salt) for image in held)
+            parts += ["\n".join(held)] if is_text else images
         return Message(role, self.text, self.name, tuple(parts))
 
 
@@ -123,8 +124,9 @@ class TemplateOptions(Strict):
                 code="invalid_parameter_combination",
             )
         opens_turn = self.add_generation_prompt is not False and not self.continue_final_message
+        salt = getattr(self, "cache_salt", None)  # /tokenize has none
         return ChatPrompt(
-            messages=tuple(message.to_message(files) for message in messages),
+            messages=tuple(message.to_message(files, salt) for message in messages),
             add_generation_prompt=opens_turn,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=self.chat_template_kwargs,

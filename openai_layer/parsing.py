@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from logprobe.contract import RequestError
+from logprobe.openai_layer.limits import check_body
 from logprobe.openai_layer.settings import Settings
 from logprobe.openai_layer.strict import FAULT, Strict
 
@@ -41,6 +42,7 @@ async def parse(request: Request, schema: type[S], settings: Settings) -> S:
         raise RequestError("The body was cut short.", code="invalid_json") from None
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_type")
+    check_body(data, settings)
     try:
         return schema.model_validate(data, context=settings)
     except ValidationError as error:

@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 import httpx
+
+_KEY = re.compile(r"[!-~]+")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
+_LIMITS = (
+    "max_requests",
+    "max_body_mb",
+    "max_json_depth",
+    "max_choices",
+    "max_entries",
+    "max_schema_kb",
+    "max_images",
+    "max_image_mb",
+    "client_timeout",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +32,43 @@ class Settings:
     """Log an unknown field and go on. A known field that cannot be served is still refused."""
     allow_image_hosts: tuple[str, ...] = ()
     """The hosts that images may be fetched from: `host` on any port, or `host:port`."""
+    max_json_depth: int = 128
+    max_choices: int = 8192
+    """Of prompts times `n`, of candidates, and of texts to embed, in one request."""
+    max_entries: int = 5_000_000
+    """Of logprobs in one reply: positions times (k + 1)."""
+    max_schema_kb: int = 1024
+    """Of a request's tools, or of its response format, as compact JSON."""
+    max_images: int = 64
+    max_image_mb: int = 20
+
+    # The rest are the work of `create_app`. An app that includes the router has its own.
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """If there are any, a request must have one as its bearer token."""
+    allow_origins: tuple[str, ...] = ()
+    """The web origins whose pages may call the server, or `*`."""
+    max_requests: int = 1024
+    """Running and waiting together. One more gets a 429."""
+    max_body_mb: int = 64
+    client_timeout: float = 300.0
+    """The seconds for which a client may send none of its body, or read none of its reply."""
+    access_log: bool = False
 
     def __post_init__(self) -> None:
         if self.max_logprobs < -1:
             raise ValueError(f"max_logprobs must be -1 or more, not {self.max_logprobs}.")
         for entry in self.allow_image_hosts:
             _host_and_port(entry)
+        for name in _LIMITS:
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
+        if isinstance(self.api_keys, str) or not all(map(_KEY.fullmatch, self.api_keys)):
+            raise ValueError("API keys are a list of words in printable ASCII, none of them empty.")
+        for origin in self.allow_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    f"An origin is written 'https://host', 'http://host:80' or '*', not {origin!r}."
+                )
 
     def allows_image_host(self, url: httpx.URL) -> bool:
         port = url.port or (443 if url.scheme == "https" else 80)

@@ -17,6 +17,7 @@ class Branch:
     path: Ints
     ids: Ints
     prefix: Prefix
+    salt: str | None
 
     @property
     def slots(self) -> list[int]:
@@ -24,7 +25,7 @@ class Branch:
 
 
 def plan_branches(
-    step: Step, unread: Collection[int], longest_prefix: Callable[[Ints], Prefix]
+    step: Step, unread: Collection[int], longest_prefix: Callable[[Ints, str | None], Prefix]
 ) -> list[Branch]:
     """Branches that cover the step's new nodes and the `unread` slots of its reads.
 
@@ -38,14 +39,14 @@ def plan_branches(
         slots = read.path[read.positions].tolist()
         wanted = [p for p, s in zip(read.positions.tolist(), slots, strict=True) if s in unread]
         if wanted:
-            end, prefix = max(wanted) + 1, longest_prefix(read.ids[: min(wanted)])
-            needs.append(Branch(read.path[:end], read.ids[:end], prefix))
+            end, prefix = max(wanted) + 1, longest_prefix(read.ids[: min(wanted)], read.cache_salt)
+            needs.append(Branch(read.path[:end], read.ids[:end], prefix, read.cache_salt))
             read_to.add(int(read.path[end - 1]))
     for segment in step.segments:
         if int(segment.path[-1]) not in read_to:
-            prefix = longest_prefix(segment.ids)
+            prefix = longest_prefix(segment.ids, segment.cache_salt)
             if prefix.length < len(segment.ids):
-                needs.append(Branch(segment.path, segment.ids, prefix))
+                needs.append(Branch(segment.path, segment.ids, prefix, segment.cache_salt))
 
     starts: dict[int, Prefix] = {}  # by slot
     inner: set[int] = set()

@@ -96,7 +96,7 @@ class LlamaRunner(Runner):
             raise
         self._sequences.clock += max(len(entries), _LEAST_WORK)
         for sequence, branch in zip(sequences, branches, strict=True):
-            self._sequences.record(sequence, branch.ids)
+            self._sequences.record(sequence, branch.ids, branch.salt)
 
     def _entries(
         self, branches: Sequence[Branch], sequences: Sequence[int], unread: set[int]

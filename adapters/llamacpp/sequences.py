@@ -34,18 +34,19 @@ class Sequences:
         self._cuts = cuts
         self._tokens: dict[int, Ints] = {}  # least recently used first
         self._used: dict[int, int] = {}
-        self._by_tokens: dict[bytes, int] = {}
+        self._salts: dict[int, str | None] = {}
+        self._by_tokens: dict[tuple[str | None, bytes], int] = {}
         self.clock = 0
         """Set by the caller, in any unit of work, to tell how long a sequence has been idle."""
 
-    def longest_prefix(self, ids: Ints) -> Prefix:
+    def longest_prefix(self, ids: Ints, salt: str | None) -> Prefix:
         """The most of `ids` that need not be computed."""
-        if (whole := self._by_tokens.get(ids.tobytes())) is not None:
+        if (whole := self._by_tokens.get((salt, ids.tobytes()))) is not None:
             return Prefix(whole, len(ids))
         best = NOTHING
         for sequence, tokens in reversed(self._tokens.items()):
             size, known = min(len(tokens), len(ids)), best.length
-            if size <= known or tokens[known] != ids[known]:
+            if size <= known or tokens[known] != ids[known] or self._salts[sequence] != salt:
                 continue
             same = tokens[:size] == ids[:size]
             length = size if same.all() else int(np.argmin(same))
@@ -73,10 +74,11 @@ class Sequences:
             self._forget(sequence)
         return list(opened)
 
-    def record(self, sequence: int, ids: Ints) -> None:
+    def record(self, sequence: int, ids: Ints, salt: str | None) -> None:
         self._tokens[sequence] = ids.copy()
         self._used[sequence] = self.clock
-        self._by_tokens[ids.tobytes()] = sequence
+        self._salts[sequence] = salt
+        self._by_tokens[salt, ids.tobytes()] = sequence
 
     def drop(self, sequence: int) -> None:
         self._forget(sequence)
@@ -115,5 +117,6 @@ class Sequences:
     def _forget(self, sequence: int) -> None:
         if (tokens := self._tokens.pop(sequence, None)) is not None:
             del self._used[sequence]
-            if self._by_tokens.get(key := tokens.tobytes()) == sequence:
+            key = self._salts.pop(sequence), tokens.tobytes()
+            if self._by_tokens.get(key) == sequence:
                 del self._by_tokens[key]

@@ -32,7 +32,9 @@ class PlainRunner(HiddenRunner):
             network, budget.room(vectors * network.hidden_size * network.dtype.itemsize)
         )
         self._keep_state = keep_state
-        self._states: dict[tuple[int, ...], dict[str, Any]] = {}  # by the keys seen; oldest first
+        self._states: dict[
+            tuple[object, ...], dict[str, Any]
+        ] = {}  # by salt and keys; oldest first
 
     def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
         return torch.cat([self._forward_one(segment) for segment in segments])
@@ -42,8 +44,8 @@ class PlainRunner(HiddenRunner):
         return {}
 
     def _forward_one(self, segment: Segment) -> Tensor:
-        keys = tuple(tree_keys(segment.ids, segment.images))
-        new = len(keys) - segment.start
+        keys = (segment.cache_salt, *tree_keys(segment.ids, segment.images))
+        new = len(segment.ids) - segment.start
         one_word = new == 1 and all(image.end <= segment.start for image in segment.images)
         state = self._states.pop(keys[:-1], {}) if one_word else {}
         more = self.arguments(segment, resumed=bool(state))

@@ -4,21 +4,32 @@
 const ALTERNATIVES = 5;
 const LONGEST_ARGUMENT = 30000; // characters; Linux refuses an argument over 128 KiB
 
+let key = ""; // kept nowhere else, so it is gone with the tab
+
+export function useKey(given) {
+  if (!/^[!-~]+$/.test(given)) throw new Error("A key has only ASCII letters, digits and signs.");
+  key = given;
+}
+
 export async function send({ path, body }, signal) {
   const headers = { "Content-Type": "application/json" };
-  const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : {};
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : { headers };
   const response = await fetch(path, { ...options, signal }).catch(() => {
     throw new Error("The server does not answer. Is it still running?");
   });
   const reply = await response.json().catch(() => null);
   if (response.ok && reply) return reply;
-  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = reply?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 export function asCurl({ path, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const url = quote(new URL(path, document.baseURI).href);
-  const start = `curl ${url} -H 'Content-Type: application/json'`;
+  // The variable and not the key, since a copied command gets shared.
+  const bearer = key ? ' -H "Authorization: Bearer $LOGPROBE_API_KEY"' : "";
+  const start = `curl ${url} -H 'Content-Type: application/json'${bearer}`;
   const json = JSON.stringify(body, null, 2);
   if (json.length <= LONGEST_ARGUMENT) return `${start} -d ${quote(json)}`;
   return `${start} --data-binary @- <<'END'\n${json}\nEND\n`;

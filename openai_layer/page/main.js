@@ -1,6 +1,6 @@
 // Wires the form to the requests, and their replies to the cards.
 
-import { fetchTokens, labelsRequest, send, tokensRequest } from "./api.js";
+import { fetchTokens, labelsRequest, send, tokensRequest, useKey } from "./api.js";
 import { addImage, addMessage, readMessages } from "./chat.js";
 import { barRow, byId, element, percent } from "./dom.js";
 import { Panel } from "./panel.js";
@@ -88,6 +88,29 @@ async function takeImages(files) {
   }
 }
 
+/** Lists the models, or asks for the key that the server wants first. */
+async function connect(key) {
+  try {
+    if (key) useKey(key);
+    models = (await send({ path: "v1/models" })).data;
+    byId("model").replaceChildren(...models.map(({ id }) => element("option", {}, id)));
+    fitModel();
+    complain("");
+    byId("key-form").hidden = true;
+    byId("model").hidden = byId("run").disabled = false;
+  } catch (error) {
+    if (error.status !== 401) return complain(error.message);
+    complain(key ? error.message : "");
+    byId("key-form").hidden = false;
+    byId("model").hidden = true;
+    byId("key").focus();
+  }
+}
+
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  connect(byId("key").value.trim());
+});
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   score();
@@ -118,11 +141,4 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 
 addMessage("user", "Is the Eiffel Tower in Paris? Answer Yes or No.");
 setMode("text");
-try {
-  models = (await send({ path: "v1/models" })).data;
-  byId("model").append(...models.map(({ id }) => element("option", {}, id)));
-  fitModel();
-  byId("run").disabled = false;
-} catch (error) {
-  complain(error.message);
-}
+await connect();

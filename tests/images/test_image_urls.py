@@ -32,7 +32,7 @@ def backend():
 
 @pytest.fixture
 def client(backend):
-    return Client(backend, allow_image_hosts=("Pictures.test", "cdn.test:8443"))
+    return Client(backend, allow_image_hosts=("Pictures.test", "cdn.test:8443"), max_image_mb=1)
 
 
 def sent(client, backend, *items):
@@ -117,7 +117,7 @@ def redirect(to):
         (redirect("file:///no/such/picture.png"), INVALID),
         (redirect("/a"), INVALID),
         (lambda _: httpx.Response(404, content=FILE), INVALID),
-        (lambda _: httpx.Response(200, content=b"x" * 101), "image_too_large"),
+        (lambda _: httpx.Response(200, content=b"x" * (2**20 + 1)), "image_too_large"),
         (
             lambda _: httpx.Response(
                 200, content=gzip.compress(FILE), headers={"Content-Encoding": "gzip"}
@@ -129,17 +129,16 @@ def redirect(to):
     ],
 )
 def test_a_listed_host_that_does_not_deliver(client, web, monkeypatch, answer, code):
-    monkeypatch.setattr(image_urls, "MOST_BYTES", 100)
     monkeypatch.setattr(image_urls, "_FETCH_SECONDS", 0.2 if answer is slowly else 20)
     web.get("http://pictures.test/a").mock(side_effect=answer)
     assert client.refusal(CHAT, messages=[user(part("http://pictures.test/a"))]) == (400, URL, code)
     assert {call.request.url.host for call in web.calls} <= {"pictures.test"}
 
 
-def test_limits(client, backend, monkeypatch):
-    monkeypatch.setattr(image_urls, "MOST_BYTES", 100)
-    assert sent(client, backend, b"x" * 100) == (Image(b"x" * 100),)
-    assert client.refusal(CHAT, messages=[user(b"x" * 101)]) == (400, URL, "image_too_large")
+def test_limits(client, backend):
+    most = b"x" * 2**20
+    assert sent(client, backend, most) == (Image(most),)
+    assert client.refusal(CHAT, messages=[user(most + b"x")]) == (400, URL, "image_too_large")
     assert client.refusal(CHAT, messages=[user(*[b"x"] * 65)]) == (
         400,
         "messages",

@@ -110,6 +110,13 @@ def test_images_of_one_size_are_told_apart_and_encoded_once(served):
     assert served.runner.vision.images_encoded == before + 2
 
 
+def test_an_image_is_encoded_once_for_each_salt(served):
+    before = served.runner.vision.images_encoded
+    for words, salt in (("One", "a"), ("Two", "a"), ("One", "b")):
+        served.client.whole(CHAT, messages=[user(words, noise(44))], cache_salt=salt, **SCORE)
+    assert served.runner.vision.images_encoded == before + 2
+
+
 @pytest.mark.parametrize("step_tokens", [1, 13])
 def test_a_step_never_ends_inside_an_image(served, step_tokens, monkeypatch):
     monkeypatch.setattr(served.runner, "step_tokens", step_tokens)

@@ -221,3 +221,12 @@ def test_a_model_that_is_wrong_on_every_path_is_refused(load, tmp_path):
     write_tiny(tmp_path / "model.gguf", weights=weights)
     with pytest.raises(LoadError, match="does not score as a causal language model"):
         load(tmp_path / "model.gguf")
+
+
+def test_sequences_are_not_shared_between_salts(load, plain, batches):
+    engine = load(tiny_gguf()).model.engine
+    for salt, last, computed in ((None, 5, 21), ("a", 5, 21), ("b", 6, 21), ("a", 7, 1)):
+        batches.clear()
+        task = Task(ids=[*tokens(20, 77), last], max_tokens=1, logprobs=Readout(2), cache_salt=salt)
+        served(engine, plain, [task])
+        assert sum(map(len, batches)) == computed

@@ -1,0 +1,120 @@
+"""How large a request may be. Each refusal names the flag that raises its limit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from logprobe.contract import Backend, Job, Prompt, Readout, RequestError, TextPrompt, TokenPrompt
+from logprobe.openai_layer.settings import Settings
+
+_LISTS = ("prompt", "candidates", "input")
+_SCHEMAS = ("tools", "response_format", "text")
+_CONTAINERS = {dict, list}
+
+
+def check_body(body: dict[str, Any], settings: Settings) -> None:
+    """Judges the JSON as it came, so that nothing is built from a body that is too large."""
+    for name, value in body.items():
+        if _deeper(value, settings.max_json_depth - 1):
+            raise RequestError(
+                f"'{name[:100]}' is nested too deeply: this server's --max-json-depth is "
+                f"{settings.max_json_depth}.",
+                param=name[:100],
+                code="invalid_value",
+            )
+    n = body["n"] if type(body.get("n")) is int else 1
+    for name in _LISTS:
+        items = body.get(name)
+        # A list of numbers is one prompt, and a list of objects one conversation.
+        many = isinstance(items, list) and items and isinstance(items[0], str | list)
+        if many and (count := len(body[name]) * n) > settings.max_choices:
+            raise RequestError(
+                f"'{name}' asks for {count} results, and this server's --max-choices is "
+                f"{settings.max_choices}. Send them in several requests.",
+                param=name,
+                code="array_above_max_length",
+            )
+    for name in _SCHEMAS:
+        if name in body and _size(body[name], name) > settings.max_schema_kb * 1024:
+            raise RequestError(
+                f"'{name}' is too large: this server's --max-schema-kb is "
+                f"{settings.max_schema_kb}.",
+                param=name,
+                code="schema_too_large",
+            )
+
+
+async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Settings) -> None:
+    """Refuses jobs that ask for too many logprobs. A reply with no token limit counts as empty."""
+    context = backend.capabilities.context_length
+    # A request that cannot fit the context gets the backend's own refusal.
+    room = float("inf") if context is None else context
+    new = sum(
+        _width(j.logprobs) * j.max_tokens for j in jobs if j.max_tokens and j.max_tokens <= room
+    )
+    if new > settings.max_entries:
+        raise too_many_entries(settings, "logprobs")
+    scored = [job for job in jobs if job.prompt_logprobs is not None]
+    left = settings.max_entries - new
+    # Nearly every request is so far below the limit that it need not be tokenised twice.
+    if sum(_width(j.prompt_logprobs) * _most_tokens(j.prompt, room) for j in scored) <= left:
+        return
+    previous, length = None, 0
+    for job in scored:
+        if job.prompt is not previous:
+            previous, length = job.prompt, await _length(job.prompt, backend)
+        if length > room:
+            return
+        left -= _width(job.prompt_logprobs) * max(0, length - job.score_from)
+        if left < 0:
+            raise too_many_entries(settings, "prompt_logprobs")
+
+
+def too_many_entries(settings: Settings, param: str) -> RequestError:
+    return RequestError(
+        f"The reply would hold more logprobs than this server's --max-entries, which is "
+        f"{settings.max_entries}. Ask for fewer alternatives, tokens or prompts at a time.",
+        param=param,
+        code="too_many_entries",
+    )
+
+
+def _deeper(value: object, most: int) -> bool:
+    level: list[Any] = [value] if type(value) in _CONTAINERS else []
+    for _ in range(most):
+        if not level:
+            break
+        groups = (node.values() if type(node) is dict else node for node in level)
+        # The first test passes over a long list of ids at the speed of C.
+        nested = (group for group in groups if not _CONTAINERS.isdisjoint(map(type, group)))
+        level = [item for group in nested for item in group if type(item) in _CONTAINERS]
+    return bool(level)
+
+
+def _size(value: object, name: str) -> int:
+    try:
+        return len(orjson.dumps(value))
+    except orjson.JSONEncodeError:  # it writes fewer levels than it reads
+        raise RequestError(
+            f"'{name}' is nested too deeply.", param=name, code="invalid_value"
+        ) from None
+
+
+def _width(readout: Readout | None) -> int:
+    return 0 if readout is None else 1 + readout.k + len(readout.logprob_token_ids)
+
+
+def _most_tokens(prompt: Prompt, room: float) -> float:
+    if isinstance(prompt, TokenPrompt):
+        return len(prompt.ids)
+    return min(room, len(prompt.text.encode()) + 2) if isinstance(prompt, TextPrompt) else room
+
+
+async def _length(prompt: Prompt, backend: Backend) -> int:
+    """0 where the backend has no tokenizer: such a reply is counted as it comes."""
+    if isinstance(prompt, TokenPrompt):
+        return len(prompt.ids)
+    return 0 if backend.tokenizer is None else len(await backend.tokenize(prompt))

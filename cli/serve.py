@@ -10,6 +10,7 @@ import typer
 from logprobe.cli.console import set_up_logging, working
 from logprobe.cli.listener import GRACE_SECONDS, claim_port, run_server, warn_if_open
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
+from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, load_replicas
 from logprobe.cli.server_options import ApiKeys, api_keys, limit
 from logprobe.contract import Backend, LoadError
 
@@ -40,6 +41,8 @@ def serve(
         list[str] | None,
         typer.Option(help="A host that images may be fetched from. May be repeated."),
     ] = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
     api_key: ApiKeys = None,
     allow_origin: Annotated[
         list[str] | None,
@@ -65,6 +68,7 @@ def serve(
 ) -> None:
     """Serve a model behind the OpenAI API."""
     set_up_logging()
+    check_replicas(replicas, ray_address, config)
     if config and (model or served_model_name or options):
         given = "the model" if model else next(map(flag_name, options), "--served-model-name")
         raise LoadError(f"With --config, {given} belongs in the file.")
@@ -99,21 +103,25 @@ def serve(
         if config:
             backends = _load_file(config)
         else:
-            backends = _load_one(
-                DEFAULT_MODEL if model is None else model, served_model_name, options
-            )
+            model = DEFAULT_MODEL if model is None else model
+            backend = _load_one(model, options, replicas, ray_address)
+            names = served_model_name or [getattr(backend, "name", None) or model]
+            backends = dict.fromkeys(names, backend)
         app = create_app(backends, settings)
         run_server(app, listener, backends, grace=grace_period, keyed=bool(settings.api_keys))
 
 
-def _load_one(model: str, names: list[str] | None, options: dict[str, Any]) -> dict[str, Backend]:
+def _load_one(
+    model: str, options: dict[str, Any], replicas: int | None, ray_address: str | None
+) -> Backend:
     from logprobe.adapters import load_backend
     from logprobe.adapters.remote.plugins import is_url
 
     # A URL is not shown until it is known to hold no secret.
     with working("Probing the server" if is_url(model) else f"Loading {model}"):
-        backend = load_backend(model, **options)
-    return dict.fromkeys(names or [getattr(backend, "name", None) or model], backend)
+        if replicas:
+            return load_replicas(model, options, replicas, ray_address)
+        return load_backend(model, **options)
 
 
 def _load_file(path: Path) -> dict[str, Backend]:

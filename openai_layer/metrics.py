@@ -25,6 +25,7 @@ _GAUGES = {
     "choices_waiting": "Choices that wait for cache slots, or for their client to read.",
     "cache_slots": "The tokens that the cache has room for.",
     "cache_slots_pinned": "The cache slots that running choices hold.",
+    "replicas_up": "The replicas on Ray that can serve.",
 }
 
 

@@ -91,7 +91,7 @@ class HFTokenizer(Tokenizer):
         variables: Mapping[str, Any],
     ) -> str:
         apply = self._source.apply_chat_template
-        reserved = {"messages", *inspect.signature(apply).parameters} - {"documents"}
+        reserved = {"messages", *inspect.signature(apply).parameters} - {"documents", "tools"}
         if taken := sorted(reserved.intersection(variables)):
             raise RequestError(
                 f"'{taken[0]}' cannot be set as a template variable.", param="chat_template_kwargs"

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from logprobe.adapters.chat_style import ChatStyle, template_input
 from logprobe.adapters.image_prompts import ImageReader, Prepared
 from logprobe.adapters.offsets import align, spell
 from logprobe.contract import (
     ChatPrompt,
-    Message,
     Prompt,
     TextPrompt,
     Tokenizer,
@@ -46,6 +46,7 @@ class PromptEncoder:
         self._images = images
         self._context_length = context_length
         self._tokenizer = tokenizer
+        self.style = ChatStyle.of(tokenizer)
         longest_first = sorted(tokenizer.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -84,8 +85,8 @@ class PromptEncoder:
         return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
 
     def _encode_chat(self, prompt: ChatPrompt, images: Sequence[Prepared]) -> list[int]:
-        messages = [_as_dict(message) for message in prompt.messages]
-        rendered = self._render(prompt, messages)
+        shown = template_input(prompt, self.style)
+        rendered = self._render(prompt, *shown)
         if prompt.allow_special_tokens:
             return self._tokenizer.encode(self._expand(rendered, images))
         # Control tokens that the user typed are swapped for characters that occur nowhere else,
@@ -99,11 +100,11 @@ class PromptEncoder:
                 stand_ins[match[0]] = next(unused)
             return stand_ins[match[0]]
 
-        hidden = _map_strings(messages, lambda text: self._control.sub(hide, text))
+        hidden = _map_strings(shown, lambda text: self._control.sub(hide, text))
         if not stand_ins:
             return self._tokenizer.encode(self._expand(rendered, images))
         restore = {ord(stand_in): spelling for spelling, stand_in in stand_ins.items()}
-        parts = self._control.split(self._expand(self._render(prompt, hidden), images))
+        parts = self._control.split(self._expand(self._render(prompt, *hidden), images))
         return self._tokenizer.encode_parts(
             [
                 self._tokenizer.controls[part] if index % 2 else part.translate(restore)
@@ -115,22 +116,13 @@ class PromptEncoder:
     def _expand(self, rendered: str, images: Sequence[Prepared]) -> str:
         return self._images.expand(rendered, images) if self._images and images else rendered
 
-    def _render(self, prompt: ChatPrompt, messages: list[dict[str, Any]]) -> str:
+    def _render(self, prompt: ChatPrompt, messages: list[Any], tools: list[Any]) -> str:
         return self._tokenizer.render_chat(
             messages,
             add_generation_prompt=prompt.add_generation_prompt,
             continue_final_message=prompt.continue_final_message,
-            variables=prompt.chat_template_kwargs,
+            variables={**prompt.chat_template_kwargs, **({"tools": tools} if tools else {})},
         )
-
-
-def _as_dict(message: Message) -> dict[str, Any]:
-    named = {} if message.name is None else {"name": message.name}
-    parts = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-        for part in message.parts
-    ]
-    return {"role": message.role, "content": parts or message.content, **named}
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -11,7 +11,9 @@ import numpy as np
 
 from logprobe.adapters.image_prompts import ImageReader
 from logprobe.adapters.prompts import Encoded, PromptEncoder
+from logprobe.adapters.reply_parts import ReplyParts
 from logprobe.adapters.reply_text import Release, ReplyText
+from logprobe.adapters.shaping import Shape, Shaper
 from logprobe.contract import (
     Backend,
     ContextLengthError,
@@ -46,13 +48,16 @@ class TokenBackend(Backend):
             raise LoadError(f"The model has {size} tokens, its tokenizer {len(tokenizer.pieces)}.")
         self.model = model
         self.tokenizer = tokenizer
+        self._encoder = PromptEncoder(tokenizer, images, model.capabilities.context_length)
+        self._shaper = Shaper(tokenizer, self._encoder.style, model.capabilities)
         self.capabilities = replace(
             model.capabilities,
             vocab_size=len(tokenizer.pieces),
             chat=tokenizer.chat_template is not None,
             images=model.capabilities.images and images is not None,
+            formats=self._shaper.formats,
+            tool_choices=self._shaper.tool_choices,
         )
-        self._encoder = PromptEncoder(tokenizer, images, self.capabilities.context_length)
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
         choices = await asyncio.to_thread(self._prepare, jobs)
@@ -87,6 +92,8 @@ class TokenBackend(Backend):
                 encoded = self._encoder.encode(job.prompt)
                 self._reply_limit(job, len(encoded.ids))  # before any work on a prompt too long
                 offsets = self._encoder.offsets(job.prompt, encoded) if job.echo else []
+            if not (index and _alike(job, previous)):
+                shape = self._shaper.shape(job, encoded.ids)
             started = Started(
                 job=index,
                 text=encoded.text,
@@ -95,10 +102,10 @@ class TokenBackend(Backend):
                 image_positions=[i for image in encoded.images for i in image.positions.tolist()],
                 pieces=self.tokenizer.pieces,
             )
-            choices.append(_Choice(job, self._task(job, encoded), started))
+            choices.append(_Choice(job, self._task(job, encoded, shape), started, shape))
         return choices
 
-    def _task(self, job: Job, encoded: Encoded) -> Task:
+    def _task(self, job: Job, encoded: Encoded, shape: Shape) -> Task:
         own_ends = frozenset() if job.sampling.ignore_eos else self.tokenizer.end_ids
         return Task(
             ids=encoded.ids,
@@ -110,6 +117,8 @@ class TokenBackend(Backend):
             score_from=job.score_from,
             images=encoded.images,
             cache_salt=job.cache_salt,
+            grammar=shape.grammar(),
+            format=shape.format,
         )
 
     def _reply_limit(self, job: Job, prompt_tokens: int) -> int:
@@ -134,8 +143,9 @@ class TokenBackend(Backend):
 class _Choice:
     """Turns the outputs of one task into the events of its job."""
 
-    def __init__(self, job: Job, task: Task, started: Started) -> None:
+    def __init__(self, job: Job, task: Task, started: Started, shape: Shape) -> None:
         self.task = task
+        self._parts = None if shape.layout is None else ReplyParts(shape.layout)
         self._started = started
         self._text = ReplyText(job.stop)
         self._cached: int | None = None
@@ -144,6 +154,10 @@ class _Choice:
         self._rows: list[Rows] = []
 
     def take(self, output: Output) -> Iterator[Event]:
+        for event in self._events(output):
+            yield from self._parts.take(event) if self._parts else [event]
+
+    def _events(self, output: Output) -> Iterator[Event]:
         if self.task.halt.is_set:
             return  # the model ran on before it saw the stop
         if self._cached is None:
@@ -207,6 +221,11 @@ class _Choice:
             completion_tokens=self._generated,
             cached_tokens=self._cached or 0,
         )
+
+
+def _alike(job: Job, other: Job) -> bool:
+    """Whether two jobs differ in their seeds at most, as the choices of one prompt do."""
+    return job == replace(other, sampling=replace(other.sampling, seed=job.sampling.seed))
 
 
 def _scores_of(ids: Sequence[int], rows: Rows | None) -> Rows:

@@ -4,12 +4,28 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from logprobe.contract.capabilities import Capabilities
-from logprobe.contract.errors import UnsupportedError
+from logprobe.contract.errors import ModelError, UnsupportedError
 from logprobe.contract.events import Event
 from logprobe.contract.jobs import Job, Prompt
+from logprobe.contract.rows import Floats
 from logprobe.contract.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """`vectors` is [texts, dimensions]."""
+
+    vectors: Floats
+    prompt_tokens: int
+
+    def __post_init__(self) -> None:
+        if self.vectors.ndim != 2 or not (self.vectors.size and np.isfinite(self.vectors).all()):
+            raise ModelError("The model gave embeddings that are empty or not finite.")
 
 
 class Backend(ABC):
@@ -28,6 +44,10 @@ class Backend(ABC):
     async def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would see for `prompt`."""
         raise UnsupportedError("This model does not expose its tokenizer.", param="model")
+
+    async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
+        """A vector for each text, none of which is cut. Goes with `capabilities.embeddings`."""
+        raise UnsupportedError("This model cannot embed texts.", param="model")
 
     def healthy(self) -> bool:
         """False once the backend can serve nothing more."""

@@ -8,6 +8,7 @@ from typing import get_args
 
 from logprobe.contract.errors import RequestError, UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Job, Mode, Readout, Sampling, TokenPrompt, images_of
+from logprobe.contract.shapes import FormatKind, ToolMode
 
 _NEUTRAL = Sampling()
 
@@ -32,10 +33,18 @@ class Capabilities:
     """The fields of `Sampling` that are honoured."""
     floor_is_unmeasured: bool = False
     """-9999.0 stands for a value that was not measured, and not for probability zero."""
+    formats: frozenset[FormatKind] = frozenset()
+    """The kinds of format that a reply can be held to."""
+    tool_choices: frozenset[ToolMode] = frozenset()
+    """With none of them, a chat can hold no tools, calls or results."""
+    token_masks: bool = False
+    """The model samples only what a task's `grammar` allows."""
+    embeddings: bool = False
 
     def check(self, job: Job) -> None:
         """Raises a `RequestError` that names the first part of `job` that cannot be served."""
         self._check_prompt(job)
+        self._check_shape(job)
         for field in fields(Sampling):
             asked = getattr(job.sampling, field.name) != getattr(_NEUTRAL, field.name)
             if asked and field.name not in self.sampling:
@@ -66,7 +75,29 @@ class Capabilities:
                 code="unsupported_value",
             )
 
+    def _check_shape(self, job: Job) -> None:
+        if job.format is not None and job.format.kind not in self.formats:
+            message = f"This model cannot be held to a {job.format.kind} format."
+            raise UnsupportedError(message, param="format")
+        prompt, mode = job.prompt, job.tool_choice.mode
+        if not isinstance(prompt, ChatPrompt) or not (prompt.tools or prompt.has_calls):
+            return
+        if not self.tool_choices:
+            param = "tools" if prompt.tools else "prompt"
+            raise UnsupportedError("This model does not support tools.", param=param)
+        if mode not in self.tool_choices:
+            lack = (
+                "It is not known how this model writes a tool call of its own accord"
+                if mode == "auto"
+                else "This model cannot be made to call a tool"
+            )
+            offered = " or ".join(f"'{choice}'" for choice in sorted(self.tool_choices))
+            message = f"{lack}, so set 'tool_choice' to {offered}."
+            raise UnsupportedError(message, param="tool_choice", code="unsupported_value")
+
     def _check_prompt(self, job: Job) -> None:
+        if self.embeddings and not (self.chat or self.completions):
+            raise UnsupportedError("This model only embeds, at /v1/embeddings.", param="model")
         if images_of(job.prompt):
             self.check_images("prompt")
         if isinstance(job.prompt, ChatPrompt):

@@ -12,6 +12,7 @@ from typing import Literal
 from logprobe.contract.rows import Rows
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+Part = Literal["reasoning", "answer", "tool_call"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,10 @@ class Generated:
     Every sampled token is sent once. The last `hidden` of `ids` put no byte into the text: they
     are an end token, or lie within a stop string. `offsets` count code points from the start of
     the completion. `rows` has one row for each of `ids`, if the job asked for `logprobs`.
+
+    Where a chat's reply can hold more than an answer, `part` says what the text and the tokens
+    belong to. Markup, such as `<think>`, then has tokens and no text. A call's first event names
+    the tool in `calls`, and the call's text is its arguments.
     """
 
     job: int
@@ -53,6 +58,8 @@ class Generated:
     rows: Rows | None = None
     pieces: Sequence[bytes] = ()
     """Each token's own bytes, by id. A backend that has no ids numbers the tokens as it likes."""
+    part: Part | None = None
+    calls: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +71,7 @@ class Finished:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 Event = Started | Generated | Finished

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from logprobe.contract.shapes import Format, Tool, ToolCall, ToolChoice
+
 Mode = Literal["raw_logprobs", "scaled_logprobs", "processed_logprobs", "raw_logits"]
 
 
@@ -46,12 +48,17 @@ class Message:
     """One turn of a chat.
 
     Where it holds images, `parts` are its texts and images in order, and `content` the text alone.
+    The assistant's may hold `reasoning` and `tool_calls`; one of the role "tool" answers the call
+    `tool_call_id`.
     """
 
     role: str
     content: str
     name: str | None = None
     parts: tuple[str | Image, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
 
     def extended(self, text: str) -> Message:
         """This message with `text` at its end."""
@@ -72,6 +79,12 @@ class ChatPrompt:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False
     allow_special_tokens: bool = False
+    tools: tuple[Tool, ...] = ()
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether a message is a tool call, or the result of one."""
+        return any(message.tool_calls or message.role == "tool" for message in self.messages)
 
 
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
@@ -123,7 +136,7 @@ class Job:
     reads the rows of new tokens and `prompt_logprobs` those of the prompt. `echo` asks for the
     offsets of the prompt's tokens. Nobody reads the scores of the prompt's tokens before index
     `score_from`, so a backend may leave them out. Only jobs with the same `cache_salt` may share
-    cached tokens.
+    cached tokens. `format` binds the answer, and neither reasoning nor tool calls.
     """
 
     prompt: Prompt
@@ -135,3 +148,5 @@ class Job:
     echo: bool = False
     score_from: int = 1
     cache_salt: str | None = None
+    format: Format | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)

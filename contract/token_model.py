@@ -7,9 +7,13 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from logprobe.contract.capabilities import Capabilities
 from logprobe.contract.jobs import Readout, Sampling
 from logprobe.contract.rows import Ints, Rows
+from logprobe.contract.shapes import Format
 
 
 class Halt:
@@ -19,6 +23,14 @@ class Halt:
 
     def __init__(self) -> None:
         self.is_set = False
+
+
+class Grammar(ABC):
+    """Says which tokens may come next in one task's reply."""
+
+    @abstractmethod
+    def allowed(self, reply: Ints) -> NDArray[np.bool_]:
+        """[vocab], with at least one true. `reply` is the last call's, or extends it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +63,8 @@ class Task:
 
     `end_ids` already holds the model's end tokens and `stop_token_ids`, as `ignore_eos` decides.
     `prompt_logprobs` covers `ids[score_from:]`. A model that overlooks `halt` only wastes work.
-    Only a model whose capabilities have `images` is given any.
+    Only a model whose capabilities have `images` is given any. One that has `token_masks` is
+    given a `grammar`, and any other a `format` of a kind that it lists.
     """
 
     ids: Sequence[int]
@@ -63,6 +76,8 @@ class Task:
     score_from: int = 1
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str | None = None
+    grammar: Grammar | None = None
+    format: Format | None = None
     halt: Halt = field(default_factory=Halt)
 
 

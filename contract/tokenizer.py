@@ -50,5 +50,8 @@ class Tokenizer(ABC):
         continue_final_message: bool,
         variables: Mapping[str, Any],
     ) -> str:
-        """Applies `chat_template` to messages in transformers' form."""
+        """Applies `chat_template` to messages in transformers' form.
+
+        `variables` may hold `tools`.
+        """
         raise UnsupportedError("This model has no chat template.", param="prompt")

@@ -36,6 +36,7 @@ class Engine:
             context_length=runner.context_length,
             vocab_size=runner.vocab_size,
             images=runner.takes_images,
+            token_masks=True,
         )
         self.tokens_computed = 0
         """Tokens that went through the model, since the start."""

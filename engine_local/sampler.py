@@ -1,8 +1,8 @@
 """Choosing the next token, for many lanes at once.
 
 The steps, in order: repetition penalty (over prompt and reply), frequency and presence penalties
-(over the reply), logit bias, the ban on ending before `min_tokens`, temperature, top-k, top-p,
-min-p, the draw. Nothing is read back from the device for a single lane.
+(over the reply), logit bias, the ban on ending before `min_tokens`, the grammar, temperature,
+top-k, top-p, min-p, the draw. Nothing is read back from the device for a single lane.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ def takes_best(task: Task, generated: int) -> bool:
         and sampling.repetition_penalty == 1
         and not (sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias)
         and generated >= sampling.min_tokens
+        and task.grammar is None
     )
 
 
@@ -79,6 +80,8 @@ def _adjust(arrays: Arrays, row: Array, task: Task, ids: Ints) -> None:
         row[biased] += arrays.put(np.fromiter(sampling.logit_bias.values(), np.float32))
     if len(reply) < sampling.min_tokens and task.end_ids:
         row[arrays.put(np.fromiter(task.end_ids, np.int64))] -= math.inf
+    if task.grammar is not None:
+        row += arrays.put(np.where(task.grammar.allowed(reply), np.float32(0), np.float32(-np.inf)))
 
 
 def _truncate(arrays: Arrays, rows: Array, settings: Sequence[Sampling]) -> Array:

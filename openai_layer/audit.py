@@ -30,6 +30,7 @@ class Audit:
         self._tokens: dict[int, int] = {}
         """For each running job, how many tokens it has sent."""
         self._spoke: set[int] = set()
+        self._calling: set[int] = set()
 
     def see(self, event: Event) -> None:
         expected = self._waiting if isinstance(event, Started) else self._tokens
@@ -43,6 +44,11 @@ class Audit:
             self._tokens[event.job] += len(event.ids)
             if event.text:
                 self._spoke.add(event.job)
+            if event.calls is not None:
+                offered = any(tool.name == event.calls for tool in job.tool_choice.among)
+                _require(offered and event.part == "tool_call", "a call that was not allowed")
+                self._calling.add(event.job)
+            _require(event.part != "tool_call" or event.job in self._calling, "a call of no tool")
             _check_tokens(event, job)
         else:
             self._check_count(event, job, self._tokens.pop(event.job))

@@ -14,7 +14,7 @@ from logprobe.contract import Event, Finished
 from logprobe.openai_layer.audit import Audit
 from logprobe.openai_layer.errors import envelope, error_response, renaming
 from logprobe.openai_layer.planning import Plan
-from logprobe.openai_layer.rendering import Renderer, sse
+from logprobe.openai_layer.rendering import Renderer
 
 _INLINE_VALUES = 2000
 """About a millisecond of rendering. More goes to a thread, so that other streams keep moving."""
@@ -103,7 +103,7 @@ class Delivery(Deferred):
         except Exception as failure:
             if not begun:
                 raise
-            yield sse(envelope(failure)[1])
+            yield self._renderer.stream_failure(envelope(failure)[1])
 
 
 async def _events(plan: Plan) -> AsyncGenerator[Event, None]:

@@ -17,6 +17,7 @@ from logprobe.contract import (
     TokenPrompt,
     UnsupportedError,
 )
+from logprobe.contract.shapes import Format
 from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.errors import renaming
 from logprobe.openai_layer.messages import Files
@@ -26,6 +27,7 @@ from logprobe.openai_layer.requests import (
     CompletionRequest,
     GenerationRequest,
 )
+from logprobe.openai_layer.tools import chosen
 
 _NAMED_TOKENS = 256
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")
@@ -53,7 +55,7 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
     k_name = "logprobs" if request.n_probs is None else "n_probs"
     logprobs = _readout(getattr(request, k_name), k_name, request, model)
     prompt_logprobs = _readout(request.prompt_logprobs, "prompt_logprobs", request, model)
-    names = {"logprobs": k_name}
+    names = {"logprobs": k_name, "format": _format_name(request)}
     prompt_rows = prompt_logprobs
     if request.echo and logprobs and (prompt_rows is None or prompt_rows.k < logprobs.k):
         prompt_rows, names["prompt_logprobs"] = logprobs, k_name
@@ -68,6 +70,7 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
             prompt_logprobs=prompt_rows,
             echo=request.echo and logprobs is not None,
             cache_salt=request.cache_salt,
+            format=_format(request),
         )
         for prompt in _prompts(request)
     ]
@@ -88,14 +91,20 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
     names = {"prompt": "messages", "logprobs": k_name, "max_tokens": limit_name}
     if request.echo and prompt_logprobs is None:
         prompt_logprobs, names["prompt_logprobs"] = logprobs, "logprobs"
+    prompt = request.chat_prompt(request.messages, files)
+    names["format"] = _format_name(request)
+    for index, tool in enumerate(prompt.tools):
+        names[f"tools.{tool.name}"] = f"tools[{index}].function.parameters"
     first = Job(
-        prompt=request.chat_prompt(request.messages, files),
+        prompt=prompt,
         max_tokens=getattr(request, limit_name),
         sampling=_sampling(request),
         stop=_stop(request),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         cache_salt=request.cache_salt,
+        format=_format(request),
+        tool_choice=chosen(prompt.tools, request.tool_choice, request.parallel_tool_calls),
     )
     if request.max_tokens is not None and request.max_completion_tokens is not None:
         raise RequestError(
@@ -125,6 +134,23 @@ def _prompts(request: CompletionRequest) -> list[Prompt]:
 
 def _stop(request: GenerationRequest) -> tuple[str, ...]:
     return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+
+
+def _format(request: GenerationRequest) -> Format | None:
+    ours = request.response_format.to_format() if request.response_format else None
+    if request.structured_outputs is None:
+        return ours
+    if ours is not None:
+        raise RequestError(
+            "Send 'response_format' or 'structured_outputs', not both.",
+            param="structured_outputs",
+            code="invalid_parameter_combination",
+        )
+    return request.structured_outputs.to_format()
+
+
+def _format_name(request: GenerationRequest) -> str:
+    return "response_format" if request.structured_outputs is None else "structured_outputs"
 
 
 def alternatives(k: int, name: str, model: Model) -> int:

@@ -20,6 +20,10 @@ def sse(payload: Json) -> bytes:
     return b"data: " + orjson.dumps(payload) + b"\n\n"
 
 
+def call_id() -> str:
+    return "call_" + secrets.token_hex(12)
+
+
 def token_list(ids: Sequence[int]) -> list[int]:
     """A backend may hold ids in an array, or as numpy's integers."""
     return list(map(int, ids))
@@ -83,6 +87,10 @@ class Renderer(ABC):
         last = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()}
         return (sse(last) if self._streams_usage else b"") + b"data: [DONE]\n\n"
 
+    def stream_failure(self, envelope: Json) -> bytes:
+        """Ends a stream that has begun."""
+        return sse(envelope)
+
     def _chunks(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Started):
             yield from self.started(event)
@@ -103,4 +111,7 @@ class Renderer(ABC):
         completion_tokens = sum(end.completion_tokens for end in ends)
         # One sibling computes the prompt and the others find it cached, which saved nothing.
         cached = sum(min(end.cached_tokens for end in siblings) for siblings in prompts)
-        return usage(prompt_tokens, completion_tokens, cached)
+        counts = usage(prompt_tokens, completion_tokens, cached)
+        if reasoning := sum(end.reasoning_tokens for end in ends):
+            counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return counts

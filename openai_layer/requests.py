@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field, Tag
 
 from logprobe.contract import Mode, Prompt, RequestError, TextPrompt, TokenPrompt
 from logprobe.contract.likelihood import Normalize
+from logprobe.openai_layer.formats import ResponseFormat, StructuredOutputs
 from logprobe.openai_layer.messages import Files, Messages, TemplateOptions
 from logprobe.openai_layer.strict import Neutral, Strict, by_shape, string_or_array
+from logprobe.openai_layer.tools import ChatToolChoice
 
 INT64_MAX = 2**63 - 1
 _INT32_MAX = 2**31 - 1
@@ -58,28 +60,9 @@ class StreamOptions(Strict):
     """Has no effect."""
 
 
-class GenerationRequest(ModelRequest):
-    """What completions and chat share."""
+class SamplingFields(Strict):
+    """What every route that generates takes."""
 
-    unsupported: ClassVar[Neutral] = {
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "grammar": ("",),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "include_stop_str_in_output": (False,),
-        "json_schema": (),
-        "response_format": ({"type": "text"},),
-        "skip_special_tokens": (False,),
-        "structured_outputs": (),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-    }
-
-    n: Annotated[int, Field(ge=1, le=128)] = 1
-    """Choices for each prompt."""
     temperature: Annotated[float, Field(ge=0.0, le=2.0)] = 1.0
     top_p: Share = 1.0
     top_k: Annotated[int, Field(ge=-1, le=_INT32_MAX)] = 0
@@ -92,6 +75,45 @@ class GenerationRequest(ModelRequest):
     """Token id to a bias from -100 to 100."""
     seed: Annotated[int, Field(ge=-INT64_MAX - 1, le=INT64_MAX)] | None = None
     """Choice j of a prompt is sampled with seed + j."""
+    logprobs_mode: Mode = "raw_logprobs"
+    """Which distribution is reported. The default is the model's own, before any sampling step."""
+    cache_salt: CacheSalt = None
+    user: str | None = None
+    """Has no effect."""
+
+
+class InertFields(Strict):
+    """OpenAI's fields that cannot change a reply."""
+
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool | None = None
+
+
+class GenerationRequest(SamplingFields, ModelRequest):
+    """What completions and chat share."""
+
+    unsupported: ClassVar[Neutral] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "grammar": ("",),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "include_stop_str_in_output": (False,),
+        "json_schema": (),
+        "skip_special_tokens": (False,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    """Choices for each prompt."""
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: Annotated[
@@ -100,21 +122,18 @@ class GenerationRequest(ModelRequest):
         by_shape(string_or_array, "a string or an array of strings"),
     ] = Field(default_factory=list)
     stop_token_ids: Ids = Field(default_factory=list)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     prompt_logprobs: Alternatives | None = None
     """Score each prompt token, with this many alternatives. -1 is the whole vocabulary."""
     logprob_token_ids: Ids = Field(default_factory=list)
     """Report these tokens in every row, in place of the likeliest."""
-    logprobs_mode: Mode = "raw_logprobs"
-    """Which distribution is reported. The default is the model's own, before any sampling step."""
     return_token_ids: bool = False
     """Add `prompt_token_ids` and `token_ids`."""
     return_tokens_as_token_ids: bool = False
     """Spell tokens `token_id:123`."""
-    cache_salt: CacheSalt = None
-    user: str | None = None
-    """Has no effect."""
 
 
 class CompletionRequest(GenerationRequest):
@@ -145,7 +164,7 @@ class CompletionRequest(GenerationRequest):
     """Accepted only where it equals `n`."""
 
 
-class ChatRequest(TemplateOptions, GenerationRequest):
+class ChatRequest(InertFields, TemplateOptions, GenerationRequest):
     unsupported: ClassVar[Neutral] = {
         **GenerationRequest.unsupported,
         "audio": (),
@@ -157,8 +176,6 @@ class ChatRequest(TemplateOptions, GenerationRequest):
         "moderation": (),
         "prediction": (),
         "reasoning_effort": (),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -173,22 +190,15 @@ class ChatRequest(TemplateOptions, GenerationRequest):
     """Alternatives in each entry. Needs `logprobs`. -1 is the whole vocabulary."""
     echo: bool = False
     """Put a last assistant message before the reply. With `logprobs`, score the prompt too."""
-
-    # OpenAI's fields that cannot change a reply.
-    metadata: dict[str, str] | None = None
-    parallel_tool_calls: bool | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_options: dict[str, Any] | None = None
-    prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
-    store: bool | None = None
+    tool_choice: ChatToolChoice | None = None
+    """By default `auto`, where there are tools."""
+    parallel_tool_calls: bool = True
 
 
 class ContextRequest(TemplateOptions, ModelRequest):
     """A request about either a prompt or messages."""
 
-    unsupported: ClassVar[Neutral] = {"chat_template": (), "tools": ([],)}
+    unsupported: ClassVar[Neutral] = {"chat_template": ()}
 
     prompt: TextOrIds | None = None
     messages: Messages | None = None
@@ -203,7 +213,8 @@ class ContextRequest(TemplateOptions, ModelRequest):
             message = "Send 'prompt' or 'messages', not both."
             raise RequestError(message, param="prompt", code="invalid_parameter_combination")
         for name in TemplateOptions.model_fields:
-            if name in self.model_fields_set and name != "add_special_tokens":
+            sent = self.tools if name == "tools" else name in self.model_fields_set
+            if sent and name != "add_special_tokens":
                 message = f"'{name}' applies to 'messages', and not to a 'prompt'."
                 raise RequestError(message, param=name, code="invalid_parameter_combination")
         if isinstance(self.prompt, str):

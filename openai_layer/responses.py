@@ -7,6 +7,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from logprobe.contract import FinishReason, Mode
+from logprobe.contract.events import Part
+from logprobe.contract.shapes import FormatKind, ToolMode
 
 
 class Reply(BaseModel):
@@ -29,11 +31,16 @@ class PromptTokensDetails(Reply):
     """Prompt tokens that were not computed again."""
 
 
+class CompletionTokensDetails(Reply):
+    reasoning_tokens: int
+
+
 class Usage(Reply):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class PromptLogprob(Reply):
@@ -88,14 +95,33 @@ class Entry(Alternative):
     top_logprobs: list[Alternative]
 
 
+class ChatEntry(Entry):
+    part: Part = "answer"
+    """Given where the model reasons, or may call a tool."""
+
+
 class ChatLogprobs(Reply):
-    content: list[Entry]
+    content: list[ChatEntry]
     refusal: None
+
+
+class FunctionCall(Reply):
+    name: str
+    arguments: str
+
+
+class ToolCall(Reply):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
 
 
 class AssistantMessage(Reply):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    """Null where the reply is only tool calls."""
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
     refusal: None
 
 
@@ -114,9 +140,25 @@ class ChatCompletion(Generation):
     prompt_token_ids: list[int] | None = None
 
 
+class FunctionDelta(Reply):
+    name: str | None = None
+    arguments: str
+
+
+class ToolCallDelta(Reply):
+    """The first of a call has its id, type and name."""
+
+    index: int
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionDelta
+
+
 class Delta(Reply):
     role: Literal["assistant"] | None = None
     content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
 
 
 class ChatChunkChoice(Reply):
@@ -164,6 +206,24 @@ class LikelihoodReply(Reply):
     usage: Usage
 
 
+class Embedding(Reply):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(Reply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(Reply):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+
+
 class ModelCapabilities(Reply):
     context_length: int | None
     vocab_size: int | None
@@ -178,6 +238,11 @@ class ModelCapabilities(Reply):
     sampling: list[str]
     floor_is_unmeasured: bool
     """-9999.0 stands for a value that was not measured, and not for probability zero."""
+    formats: list[FormatKind]
+    tool_choices: list[ToolMode]
+    token_masks: bool
+    """Formats and calls are enforced by this server, and not by one behind it."""
+    embeddings: bool
 
 
 class ModelCard(Reply):

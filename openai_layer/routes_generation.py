@@ -15,7 +15,9 @@ from logprobe.openai_layer.render_chat import ChatRenderer
 from logprobe.openai_layer.render_completion import CompletionRenderer
 from logprobe.openai_layer.requests import ChatRequest, CompletionRequest
 from logprobe.openai_layer.responses import ChatChunk, ChatCompletion, Completion
+from logprobe.openai_layer.routes_embeddings import add_embedding_routes
 from logprobe.openai_layer.routes_likelihood import add_likelihood_routes
+from logprobe.openai_layer.routes_responses import add_responses_routes
 
 _COMPLETION_EXAMPLES: dict[str, Json] = {
     "Score a text": {"prompt": "Paris is in France.", "max_tokens": 0, "echo": True, "logprobs": 2},
@@ -40,6 +42,8 @@ _CHAT_EXAMPLES: dict[str, Json] = {
 
 def add_generation_routes(router: APIRouter, catalog: Catalog) -> None:
     add_likelihood_routes(router, catalog)
+    add_responses_routes(router, catalog)
+    add_embedding_routes(router, catalog)
 
     @router.post(
         "/v1/completions",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, ValidationInfo, model_validator
@@ -56,11 +57,11 @@ class Strict(BaseModel):
     def _sift(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
-        known = {}
+        known, names = {}, _names(cls)
         for name, value in data.items():
             if value is None:
                 continue
-            if name in cls.model_fields:
+            if name in names:
                 known[name] = value
             elif name in cls.unsupported:
                 if not any(type(value) is type(v) and value == v for v in cls.unsupported[name]):
@@ -74,8 +75,12 @@ class Strict(BaseModel):
 
     @classmethod
     def _unknown(cls, name: str) -> PydanticCustomError:
-        nearest = process.extractOne(
-            name.lower(), list(cls.model_fields), scorer=fuzz.ratio, score_cutoff=60
-        )
+        nearest = process.extractOne(name.lower(), _names(cls), scorer=fuzz.ratio, score_cutoff=60)
         hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
         return fault(f"Unknown field '{name}'.{hint}", "unknown_parameter", name)
+
+
+@cache
+def _names(schema: type[Strict]) -> list[str]:
+    """The fields as they are sent. pydantic keeps some of those names for itself."""
+    return [field.alias or name for name, field in schema.model_fields.items()]

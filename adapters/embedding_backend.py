@@ -1,0 +1,101 @@
+"""A sentence-transformers model as a backend that only embeds."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logprobe.adapters.extras import require
+from logprobe.contract import (
+    Backend,
+    Capabilities,
+    ContextLengthError,
+    Event,
+    Job,
+    LoadError,
+    UnsupportedError,
+)
+from logprobe.contract.backend import Embeddings
+from logprobe.contract.errors import first_sentence
+from logprobe.contract.rows import Floats
+
+_BATCH = 32
+
+
+def is_embedding_model(model: str) -> bool:
+    """A hub id tells only by its owner, and a folder by the library's own list of modules."""
+    return model.startswith("sentence-transformers/") or Path(model, "modules.json").is_file()
+
+
+def load_sentence_transformers(model: str, *, device: str = "auto") -> EmbeddingBackend:
+    """Loads by hub id or folder. Raises `LoadError`."""
+    require("embeddings", "sentence_transformers")
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        encoder = SentenceTransformer(
+            model, device=None if device == "auto" else device, trust_remote_code=False
+        )
+        return EmbeddingBackend(encoder)
+    except Exception as error:
+        raise LoadError(f"Cannot load '{model}': {first_sentence(error)}") from error
+
+
+class EmbeddingBackend(Backend):
+    """Refuses a text that is too long, which the library would cut without a word."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+        self._limit = int(encoder.max_seq_length)
+        self._prefix = encoder.prompts.get(encoder.default_prompt_name) or ""
+        self._count(["a"])  # fails here for a model that has no transformers tokenizer
+        # One thread, since the tokenizer changes its own settings on each call.
+        self._thread = ThreadPoolExecutor(1, "logprobe-embeddings")
+        self.capabilities = Capabilities(
+            context_length=self._limit,
+            max_logprobs=0,
+            chat=False,
+            completions=False,
+            token_ids=False,
+            prompt_logprobs=False,
+            logprob_token_ids=False,
+            logprobs_modes=frozenset(),
+            sampling=frozenset(),
+            embeddings=True,
+        )
+
+    def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+        raise UnsupportedError("This model only embeds.", param="model")
+
+    async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
+        loop = asyncio.get_running_loop()
+        sizes = await loop.run_in_executor(self._thread, self._count, texts)
+        if (longest := max(sizes)) > self._limit:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self._limit} tokens, "
+                f"but text {sizes.index(longest)} has {longest}.",
+                param="prompt",
+            )
+        # Texts of like length pad least. Between batches other requests get a turn.
+        order = np.argsort(sizes, kind="stable")
+        batches = [
+            await loop.run_in_executor(self._thread, self._encode, [texts[i] for i in some])
+            for some in np.split(order, range(_BATCH, len(order), _BATCH))
+        ]
+        return Embeddings(np.concatenate(batches)[np.argsort(order)], sum(sizes))
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
+
+    def _count(self, texts: Sequence[str]) -> list[int]:
+        whole = [self._prefix + text for text in texts]
+        return [len(ids) for ids in self._encoder.tokenizer(whole, verbose=False)["input_ids"]]
+
+    def _encode(self, texts: list[str]) -> Floats:
+        vectors = self._encoder.encode(texts, batch_size=_BATCH, show_progress_bar=False)
+        return np.asarray(vectors, np.float32)

@@ -1,0 +1,101 @@
+"""Writes what a reply may be as a grammar, in llguidance's dialect of Lark."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+from logprobe.adapters.chat_style import END_THINK, THINK
+from logprobe.adapters.reply_parser import Layout
+from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat, Schema, Tool, ToolChoice
+
+# Forcing would allow only the tokenizer's own spelling of a fixed text, and not all that fit.
+_PREAMBLE = '%llguidance {"no_forcing": true}'
+# A weak model that may write white space without end does so. These replace a schema's own
+# options, one of which switches checks off.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}"}
+_TERMINALS = r"""
+ANY: /(?s:.*)/
+SPACE: /[ \t\r\n]*/
+GAP: /[ \n]{0,2}/
+"""
+
+
+def json_rule(schema: Schema) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+
+
+def format_rule(format: Format) -> str:
+    if isinstance(format, JsonFormat):
+        return json_rule(format.schema)
+    if isinstance(format, ChoiceFormat):
+        # One terminal, or a choice that is the start of another could be cut off by it.
+        return f"CHOICE\nCHOICE: {' | '.join(map(_literal, format.choices))}"
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(format.pattern, 'dw')}/"
+
+
+def alone(rule: str) -> str:
+    """The grammar of one rule."""
+    return f"{_PREAMBLE}\nstart: {rule}"
+
+
+def arguments_schema(tool: Tool, choice: ToolChoice) -> Schema:
+    """As with OpenAI, a call that the model makes of its own accord is bound only if `strict`."""
+    bound = tool.strict or choice.mode == "required"
+    return {**(tool.parameters if bound else {}), "type": "object"}
+
+
+def reply_grammar(layout: Layout, format: Format | None, choice: ToolChoice) -> str:
+    """A whole reply: its reasoning, and then an answer, calls, or both."""
+    thought = {"no": "", "may": "(thought GAP)?", "open": "thought GAP"}[layout.thinking]
+    opening = f"SPACE {_literal(THINK)} " * (layout.thinking == "may")
+    rules = [
+        f"{thought} body",
+        f"thought[lazy]: {opening}ANY {_literal(END_THINK)}",
+        f"PROSE: ANY & ~({opening}ANY)" if opening else "PROSE: ANY",
+        *_body(layout, format, choice),
+    ]
+    return alone("\n".join(rules)) + _TERMINALS
+
+
+def _body(layout: Layout, format: Format | None, choice: ToolChoice) -> Iterator[str]:
+    opener = _literal(layout.syntax.opener)
+    if choice.mode == "none":
+        yield f"body: {format_rule(format)}" if format else "body: PROSE"
+        return
+    yield from _calls(layout, choice)
+    calls = f"{opener} calls" if layout.syntax.closer else "calls"
+    if choice.mode == "required":
+        yield f"body: {calls}"
+    elif format:
+        yield f"body: answer | {calls}\nanswer: {format_rule(format)}"
+    elif layout.syntax.closer:
+        yield f"body: PROSE | lead calls\nlead[lazy]: PROSE {opener}"
+    else:
+        heads = " | ".join(f"HEAD_{index}" for index in range(len(choice.among)))
+        yield f"body: ANSWER | calls\nANSWER: PROSE & ~(({heads}) ANY)"
+
+
+def _calls(layout: Layout, choice: ToolChoice) -> Iterator[str]:
+    """`calls` starts after the first opener, where the syntax needs one."""
+    syntax, opener = layout.syntax, _literal(layout.syntax.opener)
+    # Where the head alone tells a call from an answer, it takes all that the parser would.
+    space = "SPACE" if choice.mode == "auto" and not syntax.closer else '" "?'
+    lead = "GAP" if syntax.closer else f"{space} ({opener} {space})?"
+    for index, tool in enumerate(choice.among):
+        words = ["{", '"name"', ":", f'"{tool.name}"', ",", f'"{syntax.key}"', ":"]
+        yield f"HEAD_{index}: {lead} {f' {space} '.join(map(_literal, words))} {space}"
+        yield f"arguments_{index}: {json_rule(arguments_schema(tool, choice))}"
+    each = " | ".join(f"HEAD_{index} arguments_{index}" for index in range(len(choice.among)))
+    yield f"call: ({each}) TAIL"
+    yield 'TAIL: "}"' + f" GAP {_literal(syntax.closer)}" * bool(syntax.closer)
+    yield f"NEXT: GAP {opener}"
+    yield "calls: call" + " (NEXT call)*" * bool(choice.parallel and syntax.closer)
+
+
+def _literal(text: str) -> str:
+    # Lark's strings are JSON's, but its lexer refuses a bare DEL.
+    return re.sub("\x7f", r"\\u007f", json.dumps(text, ensure_ascii=False))

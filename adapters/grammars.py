@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from logprobe.adapters.chat_style import END_THINK, THINK
 from logprobe.adapters.reply_parser import Layout
@@ -15,6 +16,14 @@ _PREAMBLE = '%llguidance {"no_forcing": true}'
 # A weak model that may write white space without end does so. These replace a schema's own
 # options, one of which switches checks off.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}"}
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "default", "enum", "examples")
+# llguidance's own formats allow 29 February in any year, a year 0, and a 60th second.
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DAY = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = r"\d\d:\d\d:[0-5]"
+_CALENDAR = {"date": f"^{_DAY}", "time": f"^{_TIME}", "date-time": f"^{_DAY}.{_TIME}"}
 _TERMINALS = r"""
 ANY: /(?s:.*)/
 SPACE: /[ \t\r\n]*/
@@ -23,7 +32,29 @@ GAP: /[ \n]{0,2}/
 
 
 def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+    return "%json " + json.dumps({**map_schemas(schema, _on_calendar), "x-guidance": _JSON_OPTIONS})
+
+
+def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Applies `change` to a schema and to each that it holds, and leaves its data alone."""
+    if isinstance(node, list):
+        return [map_schemas(item, change) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    mapped = dict(node)
+    for key, value in node.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
+            mapped[key] = {name: map_schemas(item, change) for name, item in value.items()}
+        elif key not in _DATA:
+            mapped[key] = map_schemas(value, change)
+    return change(mapped)
+
+
+def _on_calendar(schema: dict[str, Any]) -> dict[str, Any]:
+    kind, others = schema.get("format"), schema.get("allOf", [])
+    if isinstance(kind, str) and kind in _CALENDAR and isinstance(others, list):
+        return schema | {"allOf": [*others, {"pattern": _CALENDAR[kind]}]}
+    return schema
 
 
 def format_rule(format: Format) -> str:

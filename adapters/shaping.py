@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ from logprobe.contract import (
     Tokenizer,
     UnsupportedError,
 )
-from logprobe.contract.shapes import Format, FormatKind, JsonFormat, ToolChoice, ToolMode
+from logprobe.contract.shapes import Format, FormatKind, JsonFormat, Schema, ToolChoice, ToolMode
 from logprobe.contract.token_model import Grammar
 
 if TYPE_CHECKING:
@@ -154,13 +154,11 @@ def _call_schema(choice: ToolChoice, key: str) -> dict[str, Any]:
     return {"$defs": definitions, "anyOf": calls}
 
 
-def _moved(node: Any, root: str) -> Any:
+def _moved(schema: Schema, root: str) -> Any:
     """A schema whose references to its own parts hold where it now lies, at `root`."""
-    if isinstance(node, list):
-        return [_moved(item, root) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    moved = {key: _moved(value, root) for key, value in node.items()}
-    if isinstance(target := node.get("$ref"), str) and target.partition("/")[0] == "#":
-        moved["$ref"] = root + target[1:]
-    return moved
+
+    def move(part: dict[str, Any]) -> dict[str, Any]:
+        own = isinstance(target := part.get("$ref"), str) and target.partition("/")[0] == "#"
+        return part | {"$ref": root + part["$ref"][1:]} if own else part
+
+    return grammars.map_schemas(schema, move)

@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, Tag, model_validator
 
-from logprobe.contract import RequestError
 from logprobe.contract.shapes import ToolMode
 from logprobe.openai_layer.formats import JsonObject, NamedSchema, ResponseFormat, require_schema
 from logprobe.openai_layer.messages import ChatMessage
@@ -170,8 +169,7 @@ class ResponsesRequest(InertFields, SamplingFields, ModelRequest):
         return _CHAT_NAMES.get(param) or param.replace("].function.", "].")
 
     def _messages(self) -> list[tuple[int, ChatMessage]]:
-        if not (messages := to_messages(self.input)):
-            raise RequestError("'input' holds no message.", param="input", code="invalid_value")
+        messages = to_messages(self.input)
         if not self.instructions:
             return messages
         return [(0, ChatMessage(role="system", content=self.instructions)), *messages]

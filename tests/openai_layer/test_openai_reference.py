@@ -2,31 +2,7 @@
 
 import json
 
-import pytest
-from jsonschema import Draft202012Validator
-
 from support.wire import CHAT, COMPLETIONS, HELLO, Client, Scripted, error_of
-
-
-def with_nullable(node):
-    """OpenAPI's `nullable: true`, in the words of JSON Schema."""
-    if isinstance(node, list):
-        return [with_nullable(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    schema = {key: with_nullable(value) for key, value in node.items()}
-    return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") is True else schema
-
-
-@pytest.fixture(scope="module")
-def violations(shared):
-    document = with_nullable(json.loads((shared / "openai/schemas.json").read_text()))
-
-    def check(name, reply):
-        validator = Draft202012Validator(document | {"$ref": f"#/components/schemas/{name}"})
-        return [error.json_path for error in validator.iter_errors(reply)]
-
-    return check
 
 
 def test_recorded_requests_get_the_recorded_answers(shared):

@@ -45,13 +45,13 @@ CASES = [
     (CHAT, {"messages": []}, "messages", "empty_array"),
     (CHAT, {"messages": ["Hello"]}, "messages[0]", "invalid_type"),
     (CHAT, said(content=[IMAGE]), "messages[0].content[0].type", "unsupported_value"),
-    (CHAT, said(role="tool", tool_call_id="1"), "messages[0].role", "unsupported_value"),
-    (CHAT, said(tool_calls=[{}]), "messages[0].tool_calls", UNSUPPORTED),
+    (CHAT, said(role="function"), "messages[0].role", "unsupported_value"),
+    (CHAT, said(function_call={}), "messages[0].function_call", UNSUPPORTED),
     (CHAT, said(nmae="x"), "messages[0].nmae", "unknown_parameter"),
     (CHAT, said(content="x" * 600), "messages", "context_length_exceeded"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools", UNSUPPORTED),
-    (CHAT, {"tool_choice": "required"}, "tool_choice", UNSUPPORTED),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", UNSUPPORTED),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "unsupported_value"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice", "invalid_value"),
+    (CHAT, {"guided_json": {}}, "guided_json", UNSUPPORTED),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities", UNSUPPORTED),
     (CHAT, {"prediction": {"type": "content"}}, "prediction", UNSUPPORTED),
     (CHAT, {"logprobs": 2}, "logprobs", "invalid_type"),
@@ -148,4 +148,4 @@ def test_ignoring_unknown_fields_logs_them_and_still_refuses_known_ones(caplog):
     client = Client(Scripted(), ignore_unknown_fields=True)
     client.whole(CHAT, **said(colour="red"), flavour=1)
     assert "colour" in caplog.text and "flavour" in caplog.text
-    assert client.refusal(CHAT, messages=HELLO, tools=[{}]) == (400, "tools", UNSUPPORTED)
+    assert client.refusal(CHAT, messages=HELLO, audio={}) == (400, "audio", UNSUPPORTED)

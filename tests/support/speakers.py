@@ -1,11 +1,16 @@
 """Toy models with real chat templates, which say what they are told to where they may."""
 
-import numpy as np
+import asyncio
+import json
+from contextlib import contextmanager
+from functools import partial
+
+import jinja2
 
 from logprobe.adapters import TokenBackend
-from logprobe.adapters.llamacpp.chat_template import render
 from logprobe.engine_local import EngineModel
 from support.toy import END, PIECES, ToyTokenizer, toy_engine, toy_logits
+from support.wire import Client
 
 _TEMPLATE = """{% if tools %}<|start|>tools
 {{ tools | tojson }}<|end|>{% endif %}
@@ -45,27 +50,36 @@ def tagged(name="weather", arguments='{"city": "Oslo"}'):
 class TemplateTokenizer(ToyTokenizer):
     def __init__(self, style):
         self.chat_template = TEMPLATES[style]
+        jinja = jinja2.Environment(trim_blocks=True)
+        jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        self._template = jinja.from_string(self.chat_template)
 
-    def render_chat(self, messages, **options):
-        return render(self.chat_template, messages, **options)
+    def render_chat(self, messages, *, variables, continue_final_message, **options):
+        text = self._template.render(messages=messages, **options, **variables)
+        return text.removesuffix("<|end|>") if continue_final_message else text
 
 
-class Speaker:
+def speaker(style, line):
     """Prefers the tokens of `line` and then the end. Once it is off its line, it babbles."""
+    wanted = line.encode()
 
-    def __init__(self, style):
-        self.tokenizer = TemplateTokenizer(style)
-        self.line = ""
-
-    def backend(self):
-        """Each has its own cache, which would not know of another line."""
-        return TokenBackend(EngineModel(toy_engine(self.logits, 2048)), self.tokenizer)
-
-    def logits(self, ids):
-        logits = toy_logits(ids)
+    def logits(ids):
+        row = toy_logits(ids[-8:])
         said = b"".join(PIECES[token] for token in ids).rpartition(b"<|start|>assistant\n")[2]
-        if (line := self.line.encode()).startswith(said):
-            rest = line[len(said) :]
+        if wanted.startswith(said):
+            rest = wanted[len(said) :]
             fitting = [token for token, piece in enumerate(PIECES) if rest.startswith(piece)]
-            logits[max(fitting, key=lambda token: len(PIECES[token]), default=END)] = np.float32(14)
-        return logits
+            row[max(fitting, key=lambda token: len(PIECES[token]), default=END)] = 20
+        return row
+
+    return TokenBackend(EngineModel(toy_engine(logits, 2048)), TemplateTokenizer(style))
+
+
+@contextmanager
+def speaking(style, line=""):
+    backend = speaker(style, line)
+    try:
+        with Client(backend) as client:
+            yield client
+    finally:
+        asyncio.run(backend.aclose())

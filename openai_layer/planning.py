@@ -224,8 +224,12 @@ def _choices(
             param="min_tokens",
             code="invalid_parameter_combination",
         )
-    for name in ("return_token_ids", "return_tokens_as_token_ids"):
-        if getattr(request, name) and not capabilities.token_ids:
+    for name, needs_ids in (
+        ("return_token_ids", request.return_token_ids),
+        ("return_tokens_as_token_ids", request.return_tokens_as_token_ids),
+        ("prompt_logprobs", request.prompt_logprobs is not None and capabilities.prompt_logprobs),
+    ):
+        if needs_ids and not capabilities.token_ids:
             raise UnsupportedError("This model does not report token ids.", param=name)
     with renaming(names):
         for job in firsts:

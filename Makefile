@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,dev]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,ray,dev]'
 	touch $@ .venv/.serve

@@ -23,6 +23,9 @@ from support.server import serve  # noqa: E402
 
 __all__ = ["MODEL", "peer", "serve", "time_server", "workloads"]
 
+# So that a benchmark that is ended still stops its servers.
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -39,6 +39,8 @@ class Budget:
             raise LoadError(
                 f"--max-model-len is {max_model_len}, but this model allows only {limit}."
             )
+        if cache_gb is not None and not 0 <= cache_gb < 2**20:
+            raise LoadError(f"--cache-gb cannot be {cache_gb}.")
         cache_bytes = int((DEFAULT_CACHE_GB if cache_gb is None else cache_gb) * 2**30)
         context = max_model_len or limit or _UNSTATED_CONTEXT
         return cls(context, max_model_len is not None, cache_bytes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,21 +14,26 @@ from logprobe.engine_local.runner import Runner
 Reference = Callable[[tuple[int, ...]], Floats]
 """From ids to the logprobs after each of them, [len(ids), vocab]."""
 
-_NEW_TOKENS = 3
+_NEW_TOKENS = 4
+_LAST_ROWS = 6
+"""Of each prompt: those past its branching point."""
 _FLOAT32_WORST_ROW = 1e-3
 _ROUNDED_MEAN_ROW = 0.15
 """With fewer bits one row can be far off by rounding alone, as when another expert is chosen."""
+_ROUNDED_MEAN_OF_A_KIND = 0.45
+"""A fault may show in one kind of row alone. These are few, so their mean is noisier."""
 
 
 class UnfitError(Exception):
     """A runner cannot give this model's numbers. The message completes "X cannot serve Y: "."""
 
 
-def row_errors(runner: Runner, reference: Reference) -> Floats:
-    """How far `runner` is from `reference`: for each row tried, the mean over its best tokens.
+def row_errors(runner: Runner, reference: Reference) -> list[Floats]:
+    """How far `runner` is from `reference`: for all rows, and then for each kind of row.
 
-    The prompts branch, sit beside a stranger, continue from the cache and go on decoding, which
-    are the things that a model with state outside its attention gets wrong.
+    A row's error is the mean over its best tokens. The prompts branch, sit beside a stranger,
+    continue from the cache and go on decoding side by side, which are the things that a model
+    with state outside its attention gets wrong.
     """
     engine = Engine(runner)
     readout = Readout(min(8, runner.vocab_size))
@@ -36,9 +41,9 @@ def row_errors(runner: Runner, reference: Reference) -> Floats:
     ids = np.random.default_rng(0).integers(3, min(runner.vocab_size, 2000), 40).tolist()
     rounds = [
         [(ids[:14], 0), (ids[:6] + ids[14:20], 0), (ids[20:29], 0)],
-        [(ids[:14] + ids[29:36], _NEW_TOKENS)],
+        [(ids[:14] + ids[29:36], _NEW_TOKENS), (ids[36:], _NEW_TOKENS)],
     ]
-    errors = []
+    all_rows, scored, decoded = [], [], []
     for prompts in rounds:
         tasks = [
             Task(
@@ -54,11 +59,18 @@ def row_errors(runner: Runner, reference: Reference) -> Floats:
             rows = Rows.join([r for r in (output.prompt_rows, output.rows) if r is not None and r])
             plain = reference((*task.ids, *output.ids))[: len(rows)]
             expected = np.take_along_axis(plain, rows.top_ids, axis=1)
-            errors.append(np.abs(rows.top_logprobs - expected).mean(axis=1))
-    return np.concatenate(errors)
+            errors = np.abs(rows.top_logprobs - expected).mean(axis=1)
+            scored.append(errors[: len(task.ids)][-_LAST_ROWS:])
+            decoded.append(errors[len(task.ids) :])
+            all_rows.append(errors)
+    return [np.concatenate(all_rows), np.concatenate(decoded), *scored]
 
 
-def misfit(errors: Floats, *, exact: bool) -> float | None:
+def misfit(errors: Sequence[Floats], *, exact: bool) -> float | None:
     """The error, if it is more than rounding explains. `exact` means float32 throughout."""
-    error = float(errors.max(initial=0) if exact else errors.mean())
-    return None if error <= (_FLOAT32_WORST_ROW if exact else _ROUNDED_MEAN_ROW) else error
+    rows, *kinds = errors
+    found = [(rows.max(initial=0), _FLOAT32_WORST_ROW)]
+    if not exact:
+        found = [(rows.mean(), _ROUNDED_MEAN_ROW)]
+        found += [(kind.mean(), _ROUNDED_MEAN_OF_A_KIND) for kind in kinds if len(kind)]
+    return next((float(error) for error, most in found if not error <= most), None)

@@ -36,10 +36,15 @@ def top(arrays: Arrays, rows: Array, k: int) -> tuple[Ints, Floats]:
     if k == 0:
         return np.empty((count, 0), np.int64), np.empty((count, 0), np.float32)
     ids, values = _best_first(*arrays.largest(rows, min(k + 1, size)))
-    if k < size:
-        # Where the next value equals the k-th, the partition chose among equals as it pleased.
-        for index in np.flatnonzero(values[:, k - 1] == values[:, k]).tolist():
-            ids[index] = np.argsort(-arrays.get(rows[index]), kind="stable")[: k + 1]
+    # Where the next value equals the k-th, the partition chose among equals as it pleased.
+    if k < size and len(tied := np.flatnonzero(values[:, k - 1] == values[:, k])):
+        edge = values[tied, k - 1 : k]
+        equal = rows[arrays.put(tied)] == arrays.put(edge)
+        lowest_first = equal * arrays.put(np.arange(size, 0, -1, dtype=np.float32))
+        equals = _best_first(*arrays.largest(lowest_first, k))[0]
+        places = np.arange(k) - (values[tied] > edge).sum(axis=1, keepdims=True)
+        filled = np.take_along_axis(equals, np.maximum(places, 0), axis=1)
+        ids[tied, :k] = np.where(places >= 0, filled, ids[tied, :k])
     return ids[:, :k], _floor(values[:, :k])
 
 

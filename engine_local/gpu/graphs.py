@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +27,13 @@ class Graphs:
         self._layouts = [Layout(n, n * -(-group // TILE_SIZE), TILE_SIZE) for n in BUCKETS]
         size = self._layouts[-1].paths_start + _MOST_PATH_SLOTS
         self._buffer = torch.zeros(size, dtype=torch.long, device=device)
-        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        pool, stream = None, None
+        if device.type == "cuda":  # torch's own capture stream stays on the first device it saw
+            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._replays: dict[Layout, Callable[[], Tensor]] = {}
         for layout in reversed(self._layouts):  # so that the small ones reuse the memory
             run = partial(forward, layout.read(self._buffer))
-            self._replays[layout] = run if pool is None else _capture(run, pool)
+            self._replays[layout] = run if pool is None else _capture(run, pool, stream)
 
     def run(self, batch: Packed) -> Tensor | None:
         """The forward's result, good until the next call; None if the batch fits no graph."""
@@ -42,10 +45,10 @@ class Graphs:
         return self._replays[layout]()[: len(batch.ids)]
 
 
-def _capture(run: Callable[[], Tensor], pool: torch.cuda._POOL_HANDLE) -> Callable[[], Tensor]:
+def _capture(run: Callable[[], Tensor], pool: Any, stream: Any) -> Callable[[], Tensor]:
     run()  # whatever is set up on first use cannot be set up in a capture
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
+    with torch.cuda.graph(graph, pool=pool, stream=stream):
         result = run()
 
     def replay() -> Tensor:

@@ -38,7 +38,7 @@ def attention(qkv: Tensor, layer: Heads, plan: Plan) -> Tensor:
                 pool[path].float().repeat_interleave(group, dim=1)
                 for pool in (layer.keys, layer.values)
             )
-            scores = (seen * queries[token]).sum(dim=2, keepdim=True) * layer.scale
+            scores = (seen * queries[token].to(qkv.dtype)).sum(dim=2, keepdim=True) * layer.scale
             out[token] = (scores.softmax(dim=0) * mixed).sum(dim=0)
     return out.flatten(1).to(qkv.dtype)
 

@@ -22,6 +22,7 @@ _MULTIPLE = 32
 _MOST_HEAD_SIZE = 256
 _LOGITS_BYTES = 12 * 2**20
 _LEAST_HEAD_ROWS = 48
+_WARM_BYTES = 192 * 2**20
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -69,9 +70,10 @@ class NativeRunner(Runner):
         self.head_rows = max(_LEAST_HEAD_ROWS, _LOGITS_BYTES // (4 * self.vocab_size))
         self._embedding = weights.embedding
         self._hidden = reserve(self.slots * hidden).reshape(self.slots, hidden)
-        self._logits = self._scratch = reserve(1)
         # An odd number of cache lines, or the rows of a tile would all compete for one cache set.
         self._stride = max(hidden, inner, (weights.heads + 2 * weights.key_heads) * size) + 16
+        self._logits = reserve(self.head_rows * self.vocab_size, huge_pages=True)
+        self._scratch = reserve(2 * self.step_tokens * self._stride, huge_pages=True)
         self._pools = [reserve(2 * weights.key_heads * self.slots * size) for _ in weights.layers]
         self._matrices = matrices = Matrices(self._library)
         layers = map(self._layer, weights.layers, self._pools)
@@ -82,6 +84,7 @@ class NativeRunner(Runner):
             *(weights.epsilon, weights.scale),
         )
         self._head = matrices.matrix(weights.head.weight, weights.head.bias)
+        self._touch(min(self.slots, _WARM_BYTES // (4 * weights.numbers_per_slot)))
 
     def run(self, step: Step) -> Iterator[tuple[Ints, Floats]]:
         if step.segments:
@@ -91,6 +94,12 @@ class NativeRunner(Runner):
                 self._logits = reserve(count, huge_pages=True)
             logits = self._logits[:count].reshape(len(slots), -1)
             yield slots, self._matrices.multiply(self._head, self._hidden[slots], logits)
+
+    def _touch(self, slots: int) -> None:
+        """A page's first use is slow, above all in a virtual machine, so load pays for some."""
+        self._hidden[:slots] = self._logits[:] = self._scratch[:] = 0
+        for pool in self._pools:
+            pool.reshape(2 * self._decoder.key_heads, self.slots, -1)[:, :slots] = 0
 
     def _compute(self, segments: Sequence[Segment]) -> None:
         batch = pack(segments)

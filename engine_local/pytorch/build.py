@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
@@ -108,7 +109,7 @@ class Trial:
         def checked(runner: _R) -> _R:
             _require_close(row_errors(runner, reference), model.dtype)
             for find in more:
-                _require_close(find(runner), model.dtype)
+                _require_close([find(runner)], model.dtype)
             return runner
 
         for name, make in candidates.items():
@@ -121,9 +122,11 @@ class Trial:
                 self.reason = str(error) if unfit else f"it fails with {error!r}"
                 _log.warning("%s cannot serve %s: %s.", name, type(model).__name__, self.reason)
             text_attention(model, self._own_attention)
+            gc.collect()  # the next candidate needs the memory of this one's cache
+            torch.cuda.empty_cache()
         return None
 
 
-def _require_close(errors: Floats, dtype: torch.dtype) -> None:
+def _require_close(errors: list[Floats], dtype: torch.dtype) -> None:
     if (error := misfit(errors, exact=dtype == torch.float32)) is not None:
         raise UnfitError(f"its scores were off by {error:.2g}")

@@ -38,6 +38,7 @@ class HiddenRunner(Runner):
         self.step_tokens = 512 if on_cpu else 4096
         budget = _CPU_LOGITS_BYTES if on_cpu else _GPU_LOGITS_BYTES
         self.head_rows = max(1, budget // (4 * self.vocab_size))
+        self._full_sizes = self.step_tokens, self.head_rows
         self._hidden = torch.empty(
             self.slots, network.hidden_size, dtype=network.hidden_dtype, device=network.device
         )
@@ -53,7 +54,14 @@ class HiddenRunner(Runner):
             yield slots, self._logits(slots)
 
     def shrink(self, error: Exception) -> bool:
-        if not isinstance(error, torch.OutOfMemoryError) or self.step_tokens <= _LEAST_STEP:
+        if not isinstance(error, torch.OutOfMemoryError):
+            if self.network.device.type == "cuda":
+                # Raises if the error has spoilt the device for good, which stops the engine.
+                torch.cuda.synchronize(self.network.device)
+            return False
+        if self.step_tokens <= _LEAST_STEP:
+            # Smaller steps did not help, so one request is at fault and the others need not pay.
+            self.step_tokens, self.head_rows = self._full_sizes
             return False
         self.step_tokens, self.head_rows = self.step_tokens // 2, max(1, self.head_rows // 2)
         _log.warning("Memory ran out, so steps are now %d tokens.", self.step_tokens)

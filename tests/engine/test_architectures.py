@@ -137,3 +137,14 @@ def test_bfloat16_logits_leave_the_head_as_float32():
     task = Task(ids=range(3, 40), prompt_logprobs=Readout(5, logprobs_mode="raw_logits"))
     logits = torch.tensor(Engine(runner).run([task])[0].prompt_rows.top_logprobs)
     assert (logits != logits.bfloat16().float()).float().mean() > 0.9
+
+
+def test_in_bfloat16_a_fault_in_decoding_alone_is_found():
+    model = tiny_model("bloom").bfloat16()
+
+    def drift(_, inputs, output):
+        return output + 0.3 * output.roll(1, -1) * (inputs[0].shape[1] == 1)
+
+    model.lm_head.weight.data = model.lm_head.weight.data.clone()
+    model.transformer.ln_f.register_forward_hook(drift)
+    assert not build_runner(model, cache_gb=0.01)._keep_state

@@ -93,5 +93,6 @@ def test_running_out_of_memory_shrinks_the_step_or_fails_it(most):
     if most == 50:
         with pytest.raises(ModelError, match="OutOfMemoryError"):
             engine.run(tasks)
+        assert runner.step_tokens == 512
         tasks = scored(5, 6, 7, 8)
     assert_output_matches(tiny_model(), tasks[0], engine.run(tasks)[0])

@@ -35,7 +35,9 @@ async def probe_values(
 
     async def top(sampling: Sampling, k: int) -> list[float] | None:
         try:
-            tops = (await sample(sampling, 1, k)).tops
+            for _ in range(3):  # an end token or a part of a character may get no entry
+                if tops := (await sample(sampling, 1, k)).tops:
+                    break
         except RequestError:
             return None
         if not tops or len(tops[0]) < k or None in tops[0]:
@@ -63,7 +65,8 @@ async def probe_values(
     distorted: set[str] = set()
     for names, sampling in trials.items():
         seen = await top(sampling, k) if sampling and len(raw) > 1 else None
-        if seen is None or max(abs(a - b) for a, b in zip(seen, raw, strict=True)) > _SAME:
+        # Not the fifth, whose place the sampled token may have taken.
+        if seen is None or max(abs(a - b) for a, b in zip(seen[:4], raw, strict=False)) > _SAME:
             distorted |= names
     return replace(traits, distorted_by=frozenset(distorted))
 

@@ -34,6 +34,7 @@ from logprobe.contract import (
 )
 
 _PLAIN_CHAT = ChatPrompt(messages=())
+_TEMPLATE_TOKENS = 512
 _TEMPLATE_FIELDS = (
     "continue_final_message",
     "add_generation_prompt",
@@ -93,6 +94,7 @@ class TextProxy(Backend):
     async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
         async with self._places.one():
             with reading():
+                await self._check_room(job)
                 started = await self._start(index, job)
                 if job.max_tokens == 0:
                     size = len(started.ids) or await self._prompt_tokens(job)
@@ -108,6 +110,24 @@ class TextProxy(Backend):
                         if unsent:
                             yield unsent.pop()
                         yield event
+
+    async def _check_room(self, job: Job) -> None:
+        """The upstream would not refuse a limit that does not fit, but stop short of it."""
+        context, prompt = self.capabilities.context_length, job.prompt
+        if not (context and job.max_tokens):
+            return
+        texts = [prompt.text] if isinstance(prompt, TextPrompt) else []
+        texts += [m.content for m in prompt.messages] if isinstance(prompt, ChatPrompt) else []
+        # A token has at least one byte, so most prompts need not be counted.
+        at_most = _TEMPLATE_TOKENS + sum(len(text.encode()) + 16 for text in texts)
+        if at_most + job.max_tokens <= context:
+            return
+        if (size := await self._prompt_tokens(job)) + job.max_tokens > context:
+            raise ContextLengthError(
+                f"This model's maximum context length is {context} tokens, but the prompt has "
+                f"{size} and the reply needs room for {job.max_tokens}.",
+                param="prompt",
+            )
 
     async def _start(self, index: int, job: Job) -> Started:
         text = job.prompt.text if isinstance(job.prompt, TextPrompt) else ""

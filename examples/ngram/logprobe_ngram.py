@@ -1,0 +1,64 @@
+"""A byte n-gram model, counted from a text file, as a logprobe backend."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from logprobe.adapters import Plugin, TokenBackend
+from logprobe.contract import Backend, LoadError, Tokenizer
+from logprobe.engine_local import Engine, EngineModel, FunctionRunner
+
+END = 256
+SIZE = 257
+
+
+class Bytes(Tokenizer):
+    """One token for each byte, and one that ends a paragraph."""
+
+    pieces = (*(bytes([byte]) for byte in range(256)), b"<end>")
+    end_ids = frozenset([END])
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+
+class Ngrams:
+    """What followed each context of fewer than `order` bytes, with Witten-Bell smoothing."""
+
+    def __init__(self, corpus: bytes, order: int) -> None:
+        self.order = order
+        self.counts: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+        for paragraph in corpus.split(b"\n\n"):
+            ids = (*paragraph, END)
+            for place, token in enumerate(ids):
+                for start in range(max(0, place - order + 1), place + 1):
+                    self.counts[ids[start:place]][token] += 1
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        probabilities = np.full(SIZE, 1 / SIZE)
+        for length in range(min(self.order, len(ids) + 1)):
+            if seen := self.counts.get(tuple(ids[len(ids) - length :])):
+                # The more kinds of byte followed a context, the more the shorter one counts.
+                probabilities *= len(seen)
+                probabilities[list(seen)] += list(seen.values())
+                probabilities /= probabilities.sum()
+        return np.log(probabilities)
+
+
+def load(model: str, *, order: int = 5, max_model_len: int = 4096) -> Backend:
+    if order < 1:
+        raise LoadError("The order of an n-gram model is at least 1.")
+    try:
+        ngrams = Ngrams(Path(model).read_bytes(), order)
+    except OSError as error:
+        raise LoadError(f"Cannot read {model}: {error.strerror}.") from error
+    runner = FunctionRunner(ngrams.logits, vocab_size=SIZE, context_length=max_model_len)
+    return TokenBackend(EngineModel(Engine(runner)), Bytes())
+
+
+plugin = Plugin(
+    load=load,
+    summary="A byte n-gram model, counted from a text file.",
+    claims=lambda model: model.endswith(".txt"),
+)

@@ -8,7 +8,9 @@ import random
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import closing
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import orjson
@@ -45,12 +47,14 @@ class Upstream:
         # Waiting for one of our own connections is no fault of the upstream's.
         self._waits = httpx.Timeout(timeout, connect=min(timeout, 10), pool=None).as_dict()
         self._options: Json = {
+            "proxy": _forward_proxy(httpx.URL(base)),
             "verify": httpx.create_ssl_context(),
             # uvicorn and llama-server drop an idle connection after 5 seconds.
             "limits": httpx.Limits(max_connections=CONNECTIONS, keepalive_expiry=4),
         }
-        self._blocking = httpx.Client(**self._options)
-        self._pool: tuple[asyncio.AbstractEventLoop, httpx.AsyncClient] | None = None
+        # Bare transports: a client's cookies, redirects and log are not wanted, and cost time.
+        self._blocking = httpx.HTTPTransport(**self._options)
+        self._pool: tuple[asyncio.AbstractEventLoop, httpx.AsyncHTTPTransport] | None = None
         self._urls: dict[str, httpx.URL] = {}
 
     def call_blocking(self, url: str, body: Json | None = None) -> Any:
@@ -58,7 +62,8 @@ class Upstream:
         request, attempt = self._request(url, body), 0
         while True:
             try:
-                response = self._blocking.send(request)
+                with closing(self._blocking.handle_request(request)) as response:
+                    response.read()
                 if response.is_success:
                     return self._parse(response.content)
                 pause = self._pause(response, attempt)
@@ -94,11 +99,11 @@ class Upstream:
     def close(self) -> None:
         self._blocking.close()
 
-    def _client(self) -> httpx.AsyncClient:
+    def _transport(self) -> httpx.AsyncHTTPTransport:
         # Connections belong to one loop, and probing, serving and scripts each have their own.
         loop, pool = asyncio.get_running_loop(), self._pool
         if pool is None or pool[0] is not loop:
-            pool = self._pool = loop, httpx.AsyncClient(**self._options)
+            pool = self._pool = loop, httpx.AsyncHTTPTransport(**self._options)
         return pool[1]
 
     def _request(self, url: str, body: Json | None) -> httpx.Request:
@@ -117,13 +122,15 @@ class Upstream:
         request, attempt = self._request(url, body), 0
         while True:
             try:
-                response = await self._client().send(request, stream=stream)
-                if response.is_success:
+                response = await self._transport().handle_async_request(request)
+                if stream and response.is_success:
                     return response
                 try:
                     await response.aread()
                 finally:
                     await response.aclose()
+                if response.is_success:
+                    return response
                 pause = self._pause(response, attempt)
             except httpx.HTTPError as error:
                 pause = self._pause(error, attempt)
@@ -185,6 +192,15 @@ def check_url(url: str) -> str:
             "variable, and name that with --upstream-key-env."
         )
     return str(parsed).rstrip("/?#")
+
+
+def _forward_proxy(url: httpx.URL) -> str | None:
+    """What HTTPS_PROXY and its kin say. A server on this machine is reached directly."""
+    if url.host in ("127.0.0.1", "::1", "localhost") or proxy_bypass(url.netloc.decode()):
+        return None
+    proxies = getproxies()
+    found = proxies.get(url.scheme) or proxies.get("all")
+    return found if not found or "://" in found else f"http://{found}"
 
 
 def _read_key(name: str) -> str:

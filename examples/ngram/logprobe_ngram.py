@@ -36,14 +36,13 @@ class Ngrams:
                     self.counts[ids[start:place]][token] += 1
 
     def logits(self, ids: list[int]) -> np.ndarray:
-        probabilities = np.full(SIZE, 1 / SIZE)
+        weights = np.ones(SIZE)
         for length in range(min(self.order, len(ids) + 1)):
             if seen := self.counts.get(tuple(ids[len(ids) - length :])):
                 # The more kinds of byte followed a context, the more the shorter one counts.
-                probabilities *= len(seen)
-                probabilities[list(seen)] += list(seen.values())
-                probabilities /= probabilities.sum()
-        return np.log(probabilities)
+                weights *= len(seen) / weights.sum()
+                weights[list(seen)] += list(seen.values())
+        return np.log(weights)
 
 
 def load(model: str, *, order: int = 5, max_model_len: int = 4096) -> Backend:

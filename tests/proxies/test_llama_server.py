@@ -50,7 +50,7 @@ def test_logprobe_check_has_no_failure(tiny_url):
 
 def test_echo_and_generation_match_transformers():
     text = "Paris 日本 🦊\na 😀 b 😀 c 😀 d 😀 e 😀 f"
-    with llama_server(gguf_files.smol_gguf(), "--threads", 1, "--ctx-size", 512) as url:
+    with llama_server(gguf_files.smol_gguf(), *EXACT, "--ctx-size", 512) as url:
         backend = load_backend(url)
         with Client(backend) as client:
             body = {"max_tokens": 8, "temperature": 0, "return_token_ids": True}

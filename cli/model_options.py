@@ -40,7 +40,9 @@ FLAGS: dict[str, Any] = {
     "device": _flag(str, _TORCH, "auto, cpu, cuda or cuda:N."),
     "threads": _flag(int, _GGUF, "How many CPU threads llama.cpp uses.", 1),
     "gpu_layers": _flag(int, _GGUF, "How many layers go to the GPU; -1 for all.", -1),
-    "kv_type": _flag(str, _GGUF, "The type of the KV cache, such as f32 or f16."),
+    "kv_type": _flag(
+        str, _GGUF, "f32, f16, q8_0, q4_0, or auto: f32 for a float32 file, else f16."
+    ),
     "upstream_model": _flag(str, _PROXY, "Which of the server's models to serve."),
     "upstream_key_env": _flag(str, _PROXY, "The environment variable that holds its API key."),
     "upstream_timeout": _flag(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ from logprobe.contract.errors import UpstreamError
 
 _log = logging.getLogger("logprobe.proxy")
 
-_DIALECTS = {
+_DIALECTS: dict[str, Callable[[Upstream, Choices], TokenDialect | TextDialect]] = {
     "llama-server": LlamaServer,
     "lmdeploy": Lmdeploy,
     "ollama": Ollama,

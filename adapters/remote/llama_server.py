@@ -132,7 +132,8 @@ class LlamaServer(TokenDialect):
                 rows.append((await self._row(prefix + new[:place], token, readout))[0])
         return rows
 
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
+        ids = task.ids
         rows, cached = [], 0
         for place in range(start, len(ids)):
             row, reused = await self._row(ids[:place], ids[place], readout)

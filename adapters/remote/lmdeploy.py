@@ -49,9 +49,9 @@ class Lmdeploy(TokenDialect):
                 finish = finish_of((meta["finish_reason"] or {}).get("type"))
                 yield Burst(chunk["output_ids"], _rows(meta, "output"), finish)
 
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
         # The tokens after the index are scored.
-        body = _body(ids, 0, readout) | {"logprob_start_len": start - 1}
+        body = _body(task.ids, 0, readout) | {"logprob_start_len": start - 1}
         return Scores(_rows((await self.upstream.call(self._url, body))["meta_info"], "input"))
 
 

@@ -39,6 +39,7 @@ class Sglang(TokenDialect):
             context_length=min(card["max_model_len"], server.get("max_req_len") or 2**63),
             named_ids=True,
             scores_prompt=True,
+            cache_salt=True,
             prompt_named_ids=True,
         )
 
@@ -57,7 +58,7 @@ class Sglang(TokenDialect):
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
             "sampling_seed": None if sampling.seed is None else sampling.seed % 2**31,
         }
-        body = _body(task.ids, params, task.logprobs) | {"stream": True}
+        body = _body(task, params, task.logprobs) | {"stream": True}
         sent = 0
         async with aclosing(self.upstream.stream(self._url, body)) as chunks:
             async for chunk in chunks:
@@ -71,16 +72,18 @@ class Sglang(TokenDialect):
                 rows = _rows(meta, "output", -new) if new and task.logprobs else []
                 yield Burst(ids, rows, finish, meta.get("cached_tokens", 0))
 
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
-        body = _body(ids, {"max_new_tokens": 0, "temperature": 0}, readout)
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
+        body = _body(task, {"max_new_tokens": 0, "temperature": 0}, readout)
         # The first position that is asked for comes back without a value.
         reply = await self.upstream.call(self._url, body | {"logprob_start_len": start - 1})
-        meta = _meta(reply, ids)
+        meta = _meta(reply, task.ids)
         return Scores(_rows(meta, "input", 1), meta.get("cached_tokens", 0))
 
 
-def _body(ids: Sequence[int], params: Json, readout: Readout | None) -> Json:
-    body: Json = {"input_ids": list(ids), "sampling_params": params}
+def _body(task: Task, params: Json, readout: Readout | None) -> Json:
+    body: Json = {"input_ids": list(task.ids), "sampling_params": params}
+    if task.cache_salt is not None:
+        body["cache_salt"] = task.cache_salt
     if readout:
         body |= {"return_logprob": True, "top_logprobs_num": readout.k}
         if readout.logprob_token_ids:

@@ -87,6 +87,7 @@ class TextProxy(Backend):
                 raise RequestError("The prompt is empty.", param="prompt")
         if traits:
             traits.capabilities().check(job)
+            traits.check_salt(job.cache_salt)
             if job.logprobs and (field := traits.distortion(job.sampling)):
                 raise not_raw(field)
         self._dialect.check(job)

@@ -78,7 +78,8 @@ class Tgi(TokenDialect):
                     [row.token], [row], finish_of(details.get("finish_reason"), "eos_token")
                 )
 
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
+        ids = task.ids
         params = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
         body = {"inputs": self._text(ids), "parameters": params}
         cells = (await self.upstream.call(f"{self.upstream.root}/generate", body))["details"][

@@ -47,8 +47,8 @@ class TokenDialect(ABC):
         """May run past the task's `end_ids`, and report values as the sampler left them."""
 
     @abstractmethod
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
-        """The rows of `ids[start:]`, where 0 < start < len(ids)."""
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
+        """The rows of `task.ids[start:]`, of which there is one at least. `start` is not 0."""
 
     def check(self, task: Task) -> None:  # noqa: B027 (most servers take any ids)
         """Refuses what this server alone cannot do, before any of a request is sent."""

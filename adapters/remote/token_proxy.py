@@ -56,6 +56,7 @@ class TokenProxy(TokenModel):
         self._dialect.upstream.close()
 
     def _check(self, task: Task) -> None:
+        self._traits.check_salt(task.cache_salt)
         if task.prompt_logprobs and (lack := self._cannot_score(task.prompt_logprobs)):
             raise lack
         field = self._traits.distortion(task.sampling)
@@ -95,7 +96,7 @@ class TokenProxy(TokenModel):
                 yield Output(
                     task=index,
                     ids=burst.ids,
-                    rows=readout and to_rows(burst.rows, readout, self._size),
+                    rows=to_rows(burst.rows, readout, self._size) if readout else None,
                     prompt_rows=rows,
                     cached_tokens=scores.cached_tokens if prompt else burst.cached_tokens,
                     finish=burst.finish,
@@ -107,7 +108,7 @@ class TokenProxy(TokenModel):
         task, scores = prompt.task, Scores(())
         if prompt.start < len(task.ids):
             async with self._places.one():
-                scores = await self._score(task.ids, prompt.start, prompt.readout)
+                scores = await self._score(task, prompt.start, prompt.readout)
         rows = to_rows(scores.rows, prompt.readout, self._size)
         if prompt.donor:
             lent, offset = await prompt.donor.result(), prompt.donor.task.score_from
@@ -115,12 +116,12 @@ class TokenProxy(TokenModel):
         prompt.publish(rows)
         return rows, scores
 
-    async def _score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
+    async def _score(self, task: Task, start: int, readout: Readout) -> Scores:
         with reading():
-            scores = await self._dialect.score(ids, start, readout)
-        if [row.token for row in scores.rows] != list(ids[start:]):
+            scores = await self._dialect.score(task, start, readout)
+        if [row.token for row in scores.rows] != list(task.ids[start:]):
             raise nonsense("the scores of other tokens than the prompt's")
-        return replace(scores, cached_tokens=_count(scores.cached_tokens, len(ids)))
+        return replace(scores, cached_tokens=_count(scores.cached_tokens, len(task.ids)))
 
     def _generate(self, task: Task, ready: Burst | None) -> AsyncGenerator[Burst, None]:
         if task.logprobs and self._traits.distortion(task.sampling):
@@ -135,7 +136,8 @@ class TokenProxy(TokenModel):
             async for burst in source:
                 ids += burst.ids
                 if burst.finish or len(ids) - done >= _RESCORED_TOGETHER:
-                    rows = (await self._score(ids, done, readout)).rows if ids[done:] else ()
+                    longer = replace(task, ids=ids)
+                    rows = (await self._score(longer, done, readout)).rows if ids[done:] else ()
                     yield replace(burst, ids=ids[done:], rows=rows)
                     done = len(ids)
 
@@ -247,7 +249,7 @@ async def probe_tokens(dialect: TokenDialect) -> Traits:
         traits = replace(traits, named_ids=seen.issuperset(named))
     if traits.logprobs and traits.scores_prompt:
         try:
-            rows = (await dialect.score(ids, len(ids) - 2, Readout())).rows
+            rows = (await dialect.score(Task(ids=ids), len(ids) - 2, Readout())).rows
             to_rows(rows, Readout(), len(tokenizer.pieces))
         except RequestError:
             rows = ()

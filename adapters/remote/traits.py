@@ -30,6 +30,7 @@ class Traits:
     prompt_named_ids: bool = False
     takes_any_ids: bool = True
     """Sampled tokens can be sent back as a prompt, even where no text is tokenised so."""
+    cache_salt: bool = False
     distorted_by: frozenset[str] = frozenset()
     """The fields of `Sampling`, and `GREEDY`, under which generated values are not raw."""
     floor_is_unmeasured: bool = False
@@ -42,6 +43,13 @@ class Traits:
                 if (GREEDY if greedy else name) in self.distorted_by:
                     return name
         return None
+
+    def check_salt(self, salt: str | None) -> None:
+        if salt is not None and not self.cache_salt:
+            raise UnsupportedError(
+                "The upstream server cannot keep its cache apart by 'cache_salt'.",
+                param="cache_salt",
+            )
 
     def capabilities(self) -> Capabilities:
         return _ProxyCapabilities(

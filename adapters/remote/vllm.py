@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from logprobe.adapters.remote.failures import nonsense
 from logprobe.adapters.remote.identity import Choices, matching_tokenizer, model_cards, pick_model
@@ -27,6 +28,7 @@ class Vllm(TokenDialect):
             max_k=20,
             named_ids=True,
             scores_prompt=True,
+            cache_salt=True,
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -40,9 +42,10 @@ class Vllm(TokenDialect):
                 for choice in chunk["choices"]:
                     yield _burst(choice, task.logprobs)
 
-    async def score(self, ids: Sequence[int], start: int, readout: Readout) -> Scores:
+    async def score(self, task: Task, start: int, readout: Readout) -> Scores:
+        ids = task.ids
         # vLLM generates one token in any case.
-        task = Task(ids=ids, max_tokens=1, sampling=Sampling(temperature=0), logprobs=readout)
+        task = replace(task, max_tokens=1, sampling=Sampling(temperature=0), logprobs=readout)
         reply = await self.upstream.call(
             self._url, self._body(task) | {"prompt_logprobs": readout.k}
         )
@@ -67,6 +70,7 @@ class Vllm(TokenDialect):
             "top_k": sampling.top_k if 0 < sampling.top_k < len(self.tokenizer.pieces) else -1,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
             "stop_token_ids": sorted(task.end_ids),
+            "cache_salt": task.cache_salt,
             "return_token_ids": True,
             # Spelled as text, alternatives that decode alike are merged into one.
             "return_tokens_as_token_ids": True,

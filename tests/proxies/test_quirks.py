@@ -187,3 +187,14 @@ def test_a_wrong_or_missing_tokenizer_is_told_at_start(tokenizer_folder, tmp_pat
 def test_a_wrong_option_is_named(kind, options, message, tokenizer_folder):
     with kind(tokenizer_folder).running(), pytest.raises(LoadError, match=message):
         load_backend(URL, **options)
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang, Tgi, OpenAi])
+def test_a_cache_salt_is_passed_on_or_refused(kind, behind):
+    client, fake = behind(kind)
+    body = {"prompt": "The cat", "max_tokens": 2, "cache_salt": "ours"}
+    if kind in (Vllm, Sglang):
+        client.whole(COMPLETIONS, **body, echo=True, logprobs=0)
+        assert [sent["cache_salt"] for _, sent in fake.seen] == ["ours", "ours"]
+    else:
+        assert client.refusal(COMPLETIONS, **body) == (400, "cache_salt", UNSUPPORTED)

@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 
 REQUESTS = {
     "completion": ("/v1/completions", {"prompt": "The capital of France is", "logprobs": 5}),
+    "token ids": ("/v1/completions", {"prompt": [100, 101, 102, 103, 104], "logprobs": 5}),
     "chat": (
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 5},
@@ -52,6 +53,11 @@ def milliseconds(connection, route, body):
     return 1000 * elapsed
 
 
+def takes_ids(connection):
+    connection.request("GET", "/v1/models")
+    return json.load(connection.getresponse())["data"][0]["capabilities"]["token_ids"]
+
+
 def connect(url):
     return closing(http.client.HTTPConnection(urlsplit(url).netloc))
 
@@ -65,6 +71,8 @@ def main():
         print(f"{'median ms':12}{'alone':>8}{'behind':>8}{'added':>8}")
         for name, (route, fields) in REQUESTS.items():
             body = json.dumps(fields | {"model": model, "max_tokens": 1, "temperature": 0}).encode()
+            if name == "token ids" and not takes_ids(behind):
+                continue
             pairs = [
                 (milliseconds(alone, route, body), milliseconds(behind, route, body))
                 for _ in range(WARM_UP + args.count)

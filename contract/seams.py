@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from logprobe.contract.backend import Backend
-from logprobe.contract.errors import UnsupportedError
-from logprobe.contract.jobs import ChatPrompt, Message, Prompt, TextPrompt, TokenPrompt
+from logprobe.contract.errors import RequestError, UnsupportedError
+from logprobe.contract.jobs import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from logprobe.contract.replies import SAMPLE, open_replies, unplaceable
+from logprobe.contract.replies import shared_length as shared_length
+from logprobe.contract.tokenizer import Tokenizer
 
 Candidate = str | Sequence[int]
 
@@ -20,10 +25,11 @@ class Joint:
     ending: int = 0
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items two sequences have in common at their start."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+@dataclass(frozen=True)
+class PlainPrompt(TextPrompt):
+    """Text whose only control tokens are the `controls`, as (start, end). Needs a tokenizer."""
+
+    controls: tuple[tuple[int, int], ...] = ()
 
 
 async def join(
@@ -31,7 +37,7 @@ async def join(
 ) -> tuple[tuple[int, ...], list[Joint]]:
     """The context's own ids, and those of the context with each candidate."""
     if isinstance(context, ChatPrompt):
-        return await _join_replies(backend, _opened(context), candidates, end_of_turn)
+        return await _join_replies(backend, context, candidates, end_of_turn)
     own = await _open_ids(backend, context)
     joints = []
     for candidate in candidates:
@@ -48,14 +54,24 @@ async def join(
 async def _join_replies(
     backend: Backend, context: ChatPrompt, candidates: Sequence[Candidate], end_of_turn: bool
 ) -> tuple[tuple[int, ...], list[Joint]]:
-    async def reply(text: str, *, closed: bool) -> tuple[int, ...]:
-        return await _open_ids(backend, _with_reply(context, text, closed=closed))
+    replies = await open_replies(partial(_open_ids, backend), backend.tokenizer, context)
+    own = replies.own
 
-    own = await _open_ids(backend, context)
+    async def reply(text: str, *, closed: bool) -> tuple[int, ...]:
+        if (ids := await replies.ids(text, closed=closed)) is not None:
+            return ids
+        if text not in candidates:
+            raise unplaceable()
+        index = candidates.index(text)
+        raise RequestError(
+            f"The chat template cannot write candidate {index} without changing the prompt.",
+            param=f"candidates[{index}]",
+        )
+
     tail: tuple[int, ...] = ()  # all that the template writes after a reply
     if end_of_turn:
-        sample = await reply("a", closed=True)
-        tail = sample[shared_length(await reply("a", closed=False), sample) :]
+        sample = await reply(SAMPLE, closed=True)
+        tail = sample[shared_length(await reply(SAMPLE, closed=False), sample) :]
         if not tail:
             raise UnsupportedError(
                 "This model's chat template does not end a turn, so set 'end_of_turn' to false.",
@@ -73,25 +89,6 @@ async def _join_replies(
         ending = _through_end_token(backend, ids[said:])
         joints.append(Joint(ids[: said + ending], ending))
     return own, joints
-
-
-def _opened(chat: ChatPrompt) -> ChatPrompt:
-    """The chat up to where the reply goes on: a last message of the assistant's is a prefill."""
-    prefill = chat.messages[-1].role == "assistant"
-    return replace(chat, add_generation_prompt=not prefill, continue_final_message=prefill)
-
-
-def _with_reply(chat: ChatPrompt, text: str, *, closed: bool) -> ChatPrompt:
-    if chat.continue_final_message:
-        messages = (*chat.messages[:-1], chat.messages[-1].extended(text))
-    else:
-        messages = (*chat.messages, Message("assistant", text))
-    return replace(
-        chat,
-        messages=messages,
-        add_generation_prompt=False,
-        continue_final_message=not closed,
-    )
 
 
 def _through_end_token(backend: Backend, tail: Sequence[int]) -> int:
@@ -112,10 +109,23 @@ async def _open_ids(backend: Backend, prompt: Prompt) -> tuple[int, ...]:
     """The ids of `prompt`, without the end-of-text token that some tokenizers append."""
     if isinstance(prompt, TokenPrompt):
         return prompt.ids
+    if isinstance(prompt, PlainPrompt) and backend.tokenizer is not None:
+        return await asyncio.to_thread(_plain_ids, backend.tokenizer, prompt)
     ids = tuple(map(int, await backend.tokenize(prompt)))
     if prompt.add_special_tokens and backend.tokenizer is not None:
         return ids[: len(ids) - len(backend.tokenizer.suffix_ids)]
     return ids
+
+
+def _plain_ids(tokenizer: Tokenizer, prompt: PlainPrompt) -> tuple[int, ...]:
+    parts: list[str | int] = []
+    done = 0
+    for start, end in prompt.controls:
+        parts += [prompt.text[done:start], tokenizer.controls[prompt.text[start:end]]]
+        done = end
+    ids = tuple(tokenizer.encode_parts([p for p in (*parts, prompt.text[done:]) if p != ""]))
+    prefix = tuple(tokenizer.prefix_ids) if prompt.add_special_tokens else ()
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 async def _mid_text_ids(backend: Backend, text: str) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future
@@ -21,11 +22,12 @@ from logprobe.contract import (
     UnsupportedError,
 )
 from logprobe.contract.likelihood import Normalize, likelihood
+from logprobe.contract.seams import PlainPrompt
 from logprobe.scoring.charsets import UNDECODED
 from logprobe.scoring.errors import quoted
 from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.perplexity import TextScore, score_text
-from logprobe.scoring.records import TEXT, matches
+from logprobe.scoring.records import TEXT, Number, matches
 from logprobe.scoring.template import LABELS, columns_in, fill
 
 T = TypeVar("T")
@@ -110,11 +112,11 @@ class Classification:
             text = fill(self.template or CHAT_TEMPLATE, values)
             context, answers = ChatPrompt(messages=(Message("user", text),)), list(self.labels)
         else:
-            text = fill(self.template or PLAIN_TEMPLATE, values)
-            gap = "" if text[-1].isspace() else " "
+            context = _plain_prompt(backend, self.template or PLAIN_TEMPLATE, values)
+            gap = "" if context.text[-1].isspace() else " "
             # The line's end does for a label what the turn's end does in a chat: without it
             # "card" could never lose to "card payment".
-            context, answers = TextPrompt(text), [f"{gap}{label}\n" for label in self.labels]
+            answers = [f"{gap}{label}\n" for label in self.labels]
         try:
             found = await likelihood(backend, context, answers, normalize=self.normalize)
         except UnsupportedError as error:
@@ -169,6 +171,18 @@ async def _try(backend: Backend, measure: Measure, row: Row) -> Result | Logprob
         raise
 
 
+def _plain_prompt(backend: Backend, template: str, values: Mapping[str, str]) -> TextPrompt:
+    """The filled template. A control token's spelling is one only where the template has it."""
+    text = fill(template, values)
+    controls = backend.tokenizer.controls if backend.tokenizer else {}
+    spelled = [spelling for spelling in controls if spelling in text or spelling in values[LABELS]]
+    if not spelled:
+        return TextPrompt(text)
+    blanked = fill(template, {name: "\0" * len(value) for name, value in values.items()})
+    pattern = "|".join(map(re.escape, sorted(spelled, key=len, reverse=True)))
+    return PlainPrompt(text, controls=tuple(m.span() for m in re.finditer(pattern, blanked)))
+
+
 def _characters(row: Row, columns: Iterable[str]) -> int:
     values = (row[name] for column in columns for name in matches(column, row))
     return sum(len(value) for value in values if isinstance(value, str))
@@ -179,6 +193,8 @@ def _cell(row: Row, column: str) -> str:
     if len(found) != 1:
         raise RequestError(f"It has {'more than one' if found else 'no'} {quoted(column)}.")
     value = row[found[0]]
+    if isinstance(value, Number):
+        return value.spelling
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if not isinstance(value, str):

@@ -16,6 +16,16 @@ from logprobe.scoring.errors import quoted
 TEXT = "text"
 """The column that is read where none is named."""
 
+RAW_LINE = "raw_line"
+"""The only field of a line that could not be read as JSON."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """A JSON number as it was written, which a float would round, shorten or overflow."""
+
+    spelling: str
+
 
 @dataclass(frozen=True)
 class Record:
@@ -24,6 +34,8 @@ class Record:
     line: int
     fields: Mapping[str, Any]
     problem: str | None = None
+    doubt: str | None = None
+    """Why a row that is scored may not be what its writer meant."""
 
 
 def matches(wanted: str, names: Iterable[str]) -> list[str]:

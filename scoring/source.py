@@ -6,9 +6,11 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -32,6 +34,8 @@ _BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), Format.csv),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.jsonl),
 }
+_NAMES = {Format.csv: "a table", Format.jsonl: "JSON Lines", Format.text: "plain text"}
+_SENTENCE_END = re.compile(r"[.!?:…。][\"'”)]*\s*$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,9 +129,15 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
 
     rows, spaced, first_problem = 0, 0, None
     columns = dict.fromkeys(layout.columns if layout else ())
+    of_bad_rows: dict[str, None] = {}
+    doubts: Counter[str] = Counter()
+    first_lines: dict[str, int] = {}
     for record in source.records():
         rows += 1
-        columns.update(dict.fromkeys(record.fields))
+        (of_bad_rows if record.problem else columns).update(dict.fromkeys(record.fields))
+        if record.doubt:
+            doubts[record.doubt] += 1
+            first_lines.setdefault(record.doubt, record.line)
         spaced += _has_outer_space(record, wanted[0])
         if record.problem and first_problem is None:
             first_problem = f"Line {record.line}: {record.problem}"
@@ -138,15 +148,22 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
             raise FileError(no_such_column(name, columns))
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    notes = tuple(_notes(source, sample, hints, spaced))
-    return replace(source, digest=digest, rows=rows, columns=tuple(columns), notes=notes)
+    notes = [
+        *_notes(source, sample, hints, spaced),
+        *(
+            f"In {count:,} of the rows, first on line {first_lines[doubt]}, {doubt}."
+            for doubt, count in doubts.items()
+        ),
+    ]
+    columns |= of_bad_rows
+    return replace(source, digest=digest, rows=rows, columns=tuple(columns), notes=tuple(notes))
 
 
 def _format(suffix: str, sample: Sequence[str], wanted: Sequence[str], hints: Hints) -> Format:
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     first = next(read_json_lines(sample), None)
-    if first and first.fields and sample[first.line - 1].lstrip().startswith("{"):
+    if first and not first.problem and sample[first.line - 1].lstrip().startswith("{"):
         return Format.jsonl
     if list(wanted) != [TEXT] or hints.delimiter or hints.header is not None:
         return Format.csv
@@ -157,7 +174,19 @@ def _format(suffix: str, sample: Sequence[str], wanted: Sequence[str], hints: Hi
         return Format.text
     on_top = first is not None and layout.skip == first.line
     is_table = len(layout.columns) > 1 and (on_top or layout.delimiter == "\t")
+    if is_table and _reads_like_prose(layout, sample):
+        raise FileError(
+            f"Line {layout.skip}, {quoted(sample[layout.skip - 1].strip(), 60)}, could be a "
+            "table's header or a line of plain text. Choose with --format csv or --format text."
+        )
     return Format.csv if is_table else Format.text
+
+
+def _reads_like_prose(layout: Layout, sample: Sequence[str]) -> bool:
+    if layout.delimiter == "\t":  # no sentence has tabs, but sentences may stand above one
+        return any(_SENTENCE_END.search(line) for line in sample[: layout.skip - 1])
+    words = max(len(name.split()) for name in layout.header)
+    return words > (1 if layout.padded else 3) or any(map(_SENTENCE_END.search, layout.header))
 
 
 def _refuse_json_document(sample: Sequence[str]) -> None:
@@ -178,6 +207,8 @@ def _has_outer_space(record: Record, column: str) -> bool:
 
 
 def _notes(source: Source, sample: Sequence[str], hints: Hints, spaced: int) -> Iterator[str]:
+    if hints.format is None and source.path.suffix.lower() not in _BY_SUFFIX:
+        yield f"The file is read as {_NAMES[source.format]}. --format names another format."
     if spaced:
         yield f"White space around a text is scored too, and {spaced:,} of the rows have some."
     if source.encoding == WINDOWS and hints.encoding is None:

@@ -31,6 +31,10 @@ class Layout:
     """Distinct names. A column that has none goes by its number."""
     padded: bool
     """The header has spaces around its names, so those around cells are not text either."""
+    width: int
+    """How many cells the header has, empty ones included."""
+    usual_width: int
+    """How many most rows have."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,7 @@ def _with_header(guess: _Guess, *, chosen: bool) -> Layout:
         while name in columns:
             name = f"{name}_{number}"
         columns.append(name)
+    widths = Counter(len(row) for row in guess.below)
     inner = trimmed(guess.cells)[1:]
     return Layout(
         delimiter=guess.delimiter if chosen or len(header) > 1 else NO_DELIMITER,
@@ -138,6 +143,8 @@ def _with_header(guess: _Guess, *, chosen: bool) -> Layout:
         header=tuple(trimmed(header)),
         columns=tuple(columns),
         padded=bool(inner) and all(cell.startswith(" ") for cell in inner),
+        width=len(header),
+        usual_width=max([len(header), *widths], key=lambda size: widths[size]),
     )
 
 
@@ -152,5 +159,11 @@ def _without_header(guesses: Sequence[_Guess], *, chosen: bool) -> Layout:
         )
     columns = tuple(str(number + 1) for number in range(len(fitting[0].cells)))
     return Layout(
-        delimiter=fitting[0].delimiter, skip=line - 1, header=(), columns=columns, padded=False
+        delimiter=fitting[0].delimiter,
+        skip=line - 1,
+        header=(),
+        columns=columns,
+        padded=False,
+        width=len(columns),
+        usual_width=len(columns),
     )

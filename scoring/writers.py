@@ -7,18 +7,22 @@ import csv
 import io
 import json
 import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from logprobe.scoring.errors import FileError, quoted
+from logprobe.scoring.records import Number
 
 _DELIMITERS = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
 # JSON leaves these as they are, but terminals obey them, or programs end a line at them.
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_MARK = secrets.token_hex(16)
+_MARKED = re.compile(f'"{_MARK}([^"]*)"')
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class JsonLinesWriter:
         return b""
 
     def row(self, fields: Mapping[str, Any]) -> bytes:
-        line = json.dumps(fields, ensure_ascii=False)
+        line = _json(fields)
         return _encoded(_UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
 
 
@@ -59,9 +63,18 @@ def output_delimiter(output: Path | None) -> str | None:
     return _DELIMITERS[suffix]
 
 
+def _json(value: Any) -> str:
+    """`json` cannot write a number as it is spelled, so one goes through as a marked string."""
+
+    def marked(number: Number) -> str:
+        return _MARK + number.spelling
+
+    return _MARKED.sub(r"\1", json.dumps(value, ensure_ascii=False, default=marked))
+
+
 def _cell(value: Any) -> str:
     if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
+        return "" if value is None else _json(value)
     # A spreadsheet would run it. After an apostrophe it is text.
     return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 

@@ -6,19 +6,37 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from logprobe.conformance.compare import same_generation, same_reply
+from logprobe.conformance.exchange import Json
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.replies import Choice, Route
 from logprobe.conformance.rule import Source, on_both_routes
 from logprobe.conformance.signals import Inconclusive, expect, expect_equal
+from logprobe.conformance.vocabulary import find_ids, force, unlikely_id
 
 _NEVER = "\u2603\u2604"
+
+
+def _steerings(probe: Probe) -> Iterator[dict[str, Json]]:
+    """The model's own words come first, since they need no `logit_bias` and their tokens differ."""
+    yield {}
+    if word := find_ids(probe, " the"):
+        yield {"logit_bias": force(word[-1])}
+    yield {"logit_bias": force(unlikely_id(probe))}
+
+
+def _baseline(probe: Probe, route: Route) -> tuple[Choice, dict[str, Json]]:
+    """A reply that starts with five whole tokens, and the fields that bring it about."""
+    for fields in _steerings(probe):
+        reply = probe.generate(route, **fields).choice
+        start = reply.tokens[:5]
+        if len(start) == 5 and all(start) and reply.text.startswith("".join(start)):
+            return reply, fields
+    raise Inconclusive("not even `logit_bias` gives a reply that starts with five whole tokens")
 
 
 def _stops(baseline: Choice) -> dict[str, str]:
     """Stop strings that the model is known to write, by the case that each makes."""
     tokens = baseline.tokens
-    if len(tokens) < 5 or not all(tokens[:5]) or not baseline.text.startswith("".join(tokens[:5])):
-        raise Inconclusive("the model's reply does not start with five whole tokens")
     inner = next((token[1:] for token in tokens[1:5] if len(token) > 2), None)
     return {
         "that spans two tokens": tokens[2][-1] + tokens[3][0],
@@ -30,9 +48,9 @@ def _stops(baseline: Choice) -> dict[str, str]:
 
 def _cases(probe: Probe, route: Route) -> Iterator[tuple[Choice, Choice, str, str]]:
     """The reply without a stop, the reply with one, the stop and its description."""
-    baseline = probe.generate(route).choice
+    baseline, fields = _baseline(probe, route)
     for case, stop in _stops(baseline).items():
-        stopped = probe.generate(route, stop=[stop]).choice
+        stopped = probe.generate(route, stop=[stop], **fields).choice
         if baseline.text.startswith(stopped.text) or stopped.text.startswith(baseline.text):
             yield baseline, stopped, stop, f"with a stop {case}, {stop!r}"
         else:  # the model wrote something else, which only a near-tie excuses
@@ -89,9 +107,10 @@ def entries(probe: Probe, route: Route) -> None:
     needs=("*.stop.entries", "*.stream.same-as-whole"),
 )
 def stream(probe: Probe, route: Route) -> None:
-    for case, stop in list(_stops(probe.generate(route).choice).items())[:2]:
-        whole = probe.generate(route, stop=[stop]).choice
-        streamed = probe.generate(route, stop=[stop], stream=True).choice
+    baseline, fields = _baseline(probe, route)
+    for case, stop in list(_stops(baseline).items())[:2]:
+        whole = probe.generate(route, stop=[stop], **fields).choice
+        streamed = probe.generate(route, stop=[stop], stream=True, **fields).choice
         same_reply(probe, streamed, whole, f"in a stream with a stop {case}")
 
 
@@ -102,9 +121,10 @@ def stream(probe: Probe, route: Route) -> None:
     needs=("*.stop.text",),
 )
 def many(probe: Probe, route: Route) -> None:
-    first = probe.generate(route).first.token
+    baseline, fields = _baseline(probe, route)
+    first = baseline.tokens[0]
     stops = [*(f"{_NEVER}{number}" for number in range(63)), first]
-    stopped = probe.generate(route, stop=stops).choice
+    stopped = probe.generate(route, stop=stops, **fields).choice
     if stopped.text.startswith(first) or not stopped.text:
         expect_equal((stopped.text, stopped.finish), ("", "stop"), "text and finish reason")
     else:

@@ -44,7 +44,10 @@ def summary(report: Report) -> list[str]:
     if fatal:
         return [*lines, f"Not conforming: {fatal} {Level.MUST} rule{'s' * (fatal > 1)} failed."]
     excused = any(r.excuse is not None for r in report.having(Outcome.FAIL))
-    return [*lines, "Conforming, but for the expected failures." if excused else "Conforming."]
+    verdict = "Conforming, but for the expected failures." if excused else "Conforming."
+    if blocked := sum(r.level is Level.MUST for r in report.having(Outcome.BLOCKED)):
+        verdict += f" Not judged: {blocked} blocked {Level.MUST} rule{'s' * (blocked > 1)}."
+    return [*lines, verdict]
 
 
 def as_json(report: Report) -> str:

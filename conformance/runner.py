@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Unpack
 
 from logprobe.conformance.catalog import all_rules, matches, select
@@ -28,6 +31,7 @@ UNREADABLE = "a reply in the documented shape"
 # What indexing into a reply of the wrong shape raises. Rules need not guard each step.
 _MISREADINGS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 _GATES = ("chat.logprobs.present", "completions.logprobs.present")
+_SHORTEST_KEY, _KEY_PART = 8, 12
 
 
 def check(target: Target, **arguments: Unpack[Arguments]) -> Report:
@@ -86,16 +90,17 @@ class Session:
             prompt_tokens=server.client.prompt_tokens,
             completion_tokens=server.client.completion_tokens,
             seconds=time.monotonic() - self._started,
-            error=self.error or self.nothing_to_judge(),
+            error=self.error or self.nothing_to_judge(rules),
         )
 
-    def nothing_to_judge(self) -> str | None:
+    def nothing_to_judge(self, rules: Sequence[Rule]) -> str | None:
         """A server that refuses every request for logprobs must not pass for conforming."""
-        gates = [self._results.get(id) for id in _GATES]
+        gates = [self._results.get(id) for id in _GATES if any(r.id == id for r in rules)]
         refusals = [g.reason for g in gates if g and g.outcome is Outcome.UNSUPPORTED]
-        if len(refusals) < len(gates):
+        if not gates or len(refusals) < len(gates):
             return None
-        return f"The server gives no logprobs to judge on either route ({refusals[0]})."
+        where = "either route" if len(gates) > 1 else "the route that was checked"
+        return f"The server gives no logprobs to judge on {where} ({refusals[0]})."
 
     def _inherit(self, rule: Rule, needed: Sequence[Result]) -> Result | None:
         if self.error:
@@ -165,9 +170,24 @@ def _excuse_for(rule: Rule, options: Options) -> str | None:
 
 
 def _safe(text: str, options: Options) -> str:
-    """Servers quote the key in their errors. A short one is a placeholder, and may be a word."""
-    key = options.api_key
-    return printable(text.replace(key, "[key]") if key and len(key) >= 8 else text)
+    """Servers quote the key in their errors. A short one is a placeholder, and may be a word.
+
+    Parts of the key count too: a quotation may have been cut short, or have gained escapes.
+    """
+    key = options.api_key or ""
+    if len(key) < _SHORTEST_KEY:
+        return printable(text)
+    size = min(len(key), _KEY_PART)
+    in_json = json.dumps(key)[1:-1]
+    sent = (key, in_json, in_json.replace("/", r"\/"))
+    spellings = {*sent, *(repr(spelling)[1:-1] for spelling in sent)}
+    parts = {s[i : i + size] for s in spellings for i in range(len(s) - size + 1)}
+    hidden = [False] * len(text)
+    for start in range(len(text)):
+        if text[start : start + size] in parts:
+            hidden[start : start + size] = [True] * size
+    runs = groupby(zip(hidden, text, strict=True), key=itemgetter(0))
+    return printable("".join("[key]" if hide else "".join(c for _, c in run) for hide, run in runs))
 
 
 def _greet(client: Client, options: Options) -> Server:

@@ -32,6 +32,7 @@ def rule_tests(
     if (target is None) == (fixture is None):
         raise TypeError("Give either a target or the name of a fixture.")
     options = make_options(**arguments)
+    rules = select(options)
     opened: list[Session | CannotRunError] = []
 
     def session_for(request: pytest.FixtureRequest) -> Session | CannotRunError:
@@ -46,13 +47,13 @@ def rule_tests(
                 opened.append(error)  # or each test would wait for the same timeout
         return opened[0]
 
-    @pytest.mark.parametrize("rule", select(options), ids=lambda rule: rule.id)
+    @pytest.mark.parametrize("rule", rules, ids=lambda rule: rule.id)
     def test_rule(rule: Rule, request: pytest.FixtureRequest) -> None:
         session = session_for(request)
         if isinstance(session, CannotRunError):
             pytest.fail(str(session), pytrace=False)
         result = session.result(rule)
-        if error := session.error or session.nothing_to_judge():
+        if error := session.error or session.nothing_to_judge(rules):
             pytest.fail(error, pytrace=False)
         if result.fatal:
             pytest.fail(result.explain(), pytrace=False)

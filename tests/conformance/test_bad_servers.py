@@ -1,11 +1,13 @@
 """A server that misbehaves gets a clear result, and the user no traceback."""
 
+import json
 import socket
 import time
 
 import pytest
 
 from logprobe.conformance import CannotRunError, Outcome, check
+from logprobe.conformance.reports import summary
 from logprobe.conformance.runner import UNREADABLE
 from support.relay import Answer
 
@@ -91,10 +93,28 @@ def test_a_rate_limit_is_waited_out(relay):
     assert [result.outcome for result in check(url, only=[VALID]).results] == [Outcome.PASS]
 
 
-def test_a_server_that_refuses_all_logprobs_is_not_called_conforming(relay):
+@pytest.mark.parametrize("only", [[], ["chat.top-logprobs"]], ids=str)
+def test_a_server_that_refuses_all_logprobs_is_not_called_conforming(relay, only):
     refuse = error(400, "No logprobs here")
-    report = check(relay.plant(lambda call: call.forward() if call.k is None else refuse(call)))
+    url = relay.plant(lambda call: call.forward() if call.k is None else refuse(call))
+    report = check(url, only=only)
     assert report.exit_code == 2 and "No logprobs here" in report.error
+
+
+def test_the_verdict_owns_up_to_rules_that_were_not_judged(relay):
+    url = relay.plant(on_generation(lambda call: call.forward(max_tokens=2)))
+    report = check(url, only=["completions.values.own-entry"])
+    assert summary(report)[-1] == "Conforming. Not judged: 2 blocked MUST rules."
+
+
+@pytest.mark.parametrize(
+    "key", ["Zq7" * 200, "Zq7Zq7/Zq7Zq7/Zq7", "Zq7Zq7\\Zq7Zq7"], ids=["cut", "slash", "backslash"]
+)
+@pytest.mark.parametrize("shape", ["message", "other"])
+def test_a_key_that_is_quoted_cut_short_or_escaped_is_not_shown(relay, key, shape):
+    raw = json.dumps({"error": {shape: f"Bad key {key}"}}).replace("/", "\\/").encode()
+    result = failure(relay.plant(on_generation(lambda _: Answer(500, raw=raw))), VALID, api_key=key)
+    assert "Bad key [key]" in result.got and "Zq7" not in result.explain()
 
 
 @pytest.mark.parametrize(

@@ -67,15 +67,47 @@ def chat_entries(event: Generated | CandidateScore, count: int, *, as_ids: bool)
     ]
 
 
+class LastPrompt:
+    """The maps of the prompt rendered last. The next one in a request mostly begins alike."""
+
+    def __init__(self) -> None:
+        self._rows = Rows.join([])
+        self._pieces: Sequence[bytes] | None = None
+        self._maps: list[dict[str, float]] = []
+
+    def maps(
+        self, rows: Rows, pieces: Sequence[bytes], readout: Readout, names: Spellings
+    ) -> list[dict[str, float]]:
+        shared = _equal_rows(rows, self._rows) if pieces is self._pieces else 0
+        self._maps = self._maps[:shared] + _legacy_maps(rows[shared:], readout, names)
+        self._rows, self._pieces = rows, pieces
+        return self._maps
+
+
+def _equal_rows(one: Rows, other: Rows) -> int:
+    """How many rows from the start hold the same tokens and the same floats."""
+    if one.top_ids.shape[1] != other.top_ids.shape[1]:
+        return 0
+    count = min(len(one), len(other))
+    one, other = one[:count], other[:count]
+    same = (one.ids == other.ids) & (one.logprobs == other.logprobs)
+    same &= ((one.top_ids == other.top_ids) & (one.top_logprobs == other.top_logprobs)).all(axis=1)
+    return count if same.all() else int(same.argmin())
+
+
 def legacy_arrays(
-    event: Started | Generated, readout: Readout, *, origin: int, as_ids: bool
+    event: Started | Generated, readout: Readout, *, origin: int, as_ids: bool, last: LastPrompt
 ) -> Json:
     """The four arrays of a completion's `logprobs`. `origin` is where the event's offsets start."""
     names = Spellings(event.pieces, as_ids=as_ids)
     values: Sequence[float | None] = []
     maps: Sequence[dict[str, float] | None] = []
     if event.rows is not None:
-        values, maps = event.rows.logprobs.tolist(), _legacy_maps(event.rows, readout, names)
+        values = event.rows.logprobs.tolist()
+        if isinstance(event, Started):
+            maps = last.maps(event.rows, event.pieces, readout, names)
+        else:
+            maps = _legacy_maps(event.rows, readout, names)
     if isinstance(event, Started):
         values, maps = _with_nulls(values, event), _with_nulls(maps, event)
     return {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from logprobe.contract import Finished, Generated, Started
-from logprobe.openai_layer.entries import legacy_arrays, prompt_entries
+from logprobe.openai_layer.entries import LastPrompt, legacy_arrays, prompt_entries
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.planning import Plan
 from logprobe.openai_layer.rendering import Renderer, token_list
@@ -27,6 +27,7 @@ class CompletionRenderer(Renderer):
         super().__init__(request, plan)
         self._echo = request.echo
         self._prompt_lengths: dict[int, int] = {}
+        self._last = LastPrompt()
 
     def started(self, event: Started) -> Iterator[Json]:
         self._prompt_lengths[event.job] = len(event.text)
@@ -34,7 +35,9 @@ class CompletionRenderer(Renderer):
         if self._echo:
             fields["text"] = event.text
             if readout := self.plan.logprobs:
-                fields["logprobs"] = legacy_arrays(event, readout, origin=0, as_ids=self.as_ids)
+                fields["logprobs"] = legacy_arrays(
+                    event, readout, origin=0, as_ids=self.as_ids, last=self._last
+                )
         if readout := self.plan.prompt_logprobs:
             fields["prompt_logprobs"] = prompt_entries(event, readout, as_ids=self.as_ids)
         if self.with_ids:
@@ -46,7 +49,9 @@ class CompletionRenderer(Renderer):
         choice = _choice(event.job, text=event.text)
         if readout := self.plan.logprobs:
             origin = self._prompt_lengths[event.job]
-            choice["logprobs"] = legacy_arrays(event, readout, origin=origin, as_ids=self.as_ids)
+            choice["logprobs"] = legacy_arrays(
+                event, readout, origin=origin, as_ids=self.as_ids, last=self._last
+            )
         if self.with_ids:
             choice["token_ids"] = token_list(event.ids)
         yield {"choices": [choice]}

@@ -46,7 +46,7 @@ def schema(probe: Probe) -> None:
 def tools(probe: Probe) -> None:
     fields = {
         "text": "Paint the wall teal.",
-        "max_tokens": 40,
+        "max_tokens": 64,
         "tools": [{"type": "function", "function": {"name": _TOOL, "parameters": _SCHEMA}}],
         "tool_choice": {"type": "function", "function": {"name": _TOOL}},
     }

@@ -58,6 +58,8 @@ def test_the_default_profile_sends_only_what_openai_documents(relay):
         *("model", "messages", "prompt", "logprobs", "top_logprobs", "echo", "n", "stop", "seed"),
         *("max_completion_tokens", "temperature", "top_p", "frequency_penalty", "logit_bias"),
         *("stream", "stream_options", "response_format", "tools", "tool_choice", "max_tokens"),
+        *("parallel_tool_calls", "input", "max_output_tokens", "store", "include"),
+        *("previous_response_id", "encoding_format"),
     }
 
     def like_openai(call):

@@ -11,7 +11,7 @@ from logprobe.conformance.reference import read_reference
 from support.models import SMOL
 
 SAVED = Path(__file__).with_name("samples") / "smollm2-135m.v1.json"
-NOT_IN_A_TEXT_MODEL = ("chat.images.", "likelihood.images.", "chat.structured.", "chat.tools.")
+NOT_IN_A_TEXT_MODEL = ("chat.images.", "likelihood.images.", "embeddings.")
 
 
 def test_the_server_conforms(smol_url):

@@ -14,7 +14,7 @@ from support.faults import toy_app
 def url():
     return {url!r}
 
-test_app = rule_tests(toy_app(), only=["chat.structured"])
+test_app = rule_tests(toy_app(), only=["chat.structured.entries", "embeddings"])
 test_url = rule_tests({url!r}, only=["completions.echo.scores", "errors.model"])
 test_listed = rule_tests(
     fixture="url",
@@ -36,7 +36,7 @@ def test_each_rule_is_a_test(relay, tmp_path):
     ).stdout
     for line in (
         "test_app[chat.values.own-entry] PASSED",
-        "test_app[chat.structured.entries] SKIPPED",
+        "test_app[embeddings.same-vector] SKIPPED",
         "test_url[completions.echo.text] FAILED",
         "test_url[completions.echo.scores] SKIPPED",
         "test_url[errors.model.unknown] XFAIL",

@@ -72,8 +72,8 @@ class Call:
         response = self._upstream.request(self.handler.command, self.path, content=data)
         if not response.headers["content-type"].startswith("text/event-stream"):
             return Answer(response.status_code, [response.json()])
-        frames = response.text.split("\n\n")[:-2]
-        return Answer(200, [json.loads(frame.removeprefix("data: ")) for frame in frames], True)
+        lines = [line for line in response.text.split("\n") if line.startswith("data: {")]
+        return Answer(200, [json.loads(line.removeprefix("data: ")) for line in lines], True)
 
     def ask(self, path, **body):
         return self._upstream.post(path, json=body).json()

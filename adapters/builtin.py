@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from logprobe.adapters.embedding_backend import is_embedding_model, load_sentence_transformers
 from logprobe.adapters.llamacpp import load_llamacpp
 from logprobe.adapters.registry import Plugin
 from logprobe.adapters.remote.plugins import is_url
@@ -12,4 +13,9 @@ llamacpp = Plugin(
     load=load_llamacpp,
     summary="A GGUF file, as FILE.gguf or OWNER/REPO:FILE.gguf.",
     claims=lambda model: model.lower().endswith(".gguf") and not is_url(model),
+)
+sentence_transformers = Plugin(
+    load=load_sentence_transformers,
+    summary="An embedding model, by hub id or folder.",
+    claims=is_embedding_model,
 )

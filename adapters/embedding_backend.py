@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,9 @@ _BATCH = 32
 
 def is_embedding_model(model: str) -> bool:
     """A hub id tells only by its owner, and a folder by the library's own list of modules."""
-    return model.startswith("sentence-transformers/") or Path(model, "modules.json").is_file()
+    return model.startswith("sentence-transformers/") or os.path.isfile(  # noqa: PTH113 (never raises)
+        f"{model}/modules.json"
+    )
 
 
 def load_sentence_transformers(model: str, *, device: str = "auto") -> EmbeddingBackend:
@@ -46,18 +48,12 @@ def load_sentence_transformers(model: str, *, device: str = "auto") -> Embedding
         raise LoadError(f"Cannot load '{model}': {first_sentence(error)}") from error
 
 
-class EmbeddingBackend(Backend):
-    """Refuses a text that is too long, which the library would cut without a word."""
+class OnlyEmbeds(Backend):
+    """The base of backends that generate and score nothing."""
 
-    def __init__(self, encoder: Any) -> None:
-        self._encoder = encoder
-        self._limit = int(encoder.max_seq_length)
-        self._prefix = encoder.prompts.get(encoder.default_prompt_name) or ""
-        self._count(["a"])  # fails here for a model that has no transformers tokenizer
-        # One thread, since the tokenizer changes its own settings on each call.
-        self._thread = ThreadPoolExecutor(1, "logprobe-embeddings")
+    def __init__(self, context_length: int | None) -> None:
         self.capabilities = Capabilities(
-            context_length=self._limit,
+            context_length=context_length,
             max_logprobs=0,
             chat=False,
             completions=False,
@@ -71,6 +67,19 @@ class EmbeddingBackend(Backend):
 
     def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
         raise UnsupportedError("This model only embeds.", param="model")
+
+
+class EmbeddingBackend(OnlyEmbeds):
+    """Refuses a text that is too long, which the library would cut without a word."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+        self._limit = int(encoder.max_seq_length)
+        super().__init__(self._limit)
+        self._prefix = encoder.prompts.get(encoder.default_prompt_name) or ""
+        self._count(["a"])  # fails here for a model that has no transformers tokenizer
+        # One thread, since the tokenizer changes its own settings on each call.
+        self._thread = ThreadPoolExecutor(1, "logprobe-embeddings")
 
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         loop = asyncio.get_running_loop()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from logprobe.adapters.remote.embeddings import EmbeddingProxy
 from logprobe.adapters.remote.failures import KeyRefusedError, NoRouteError, reading
 from logprobe.adapters.remote.identity import Choices
 from logprobe.adapters.remote.llama_server import LlamaServer
@@ -24,8 +25,8 @@ from logprobe.adapters.remote.traits import ALL_SAMPLING, GREEDY, Traits
 from logprobe.adapters.remote.upstream import Upstream
 from logprobe.adapters.remote.vllm import Vllm
 from logprobe.adapters.token_backend import TokenBackend
-from logprobe.contract import Backend, RequestError
-from logprobe.contract.errors import UpstreamError
+from logprobe.contract import Backend, LoadError, LogprobeError, RequestError
+from logprobe.contract.errors import OptionError, UpstreamError
 
 _log = logging.getLogger("logprobe.proxy")
 
@@ -71,7 +72,23 @@ def _get(upstream: Upstream, url: str) -> dict[str, object]:
 
 
 def connect(kind: str, upstream: Upstream, choices: Choices) -> Backend:
-    """Asks for a few dozen tokens in all."""
+    """A model that generates nothing may still embed."""
+    try:
+        return _connect_to_generator(kind, upstream, choices)
+    except (LoadError, NoRouteError, RequestError) as failure:
+        # Ollama's route cuts a text that is too long, and does not say so.
+        if kind == "ollama" or isinstance(failure, OptionError):
+            raise
+        try:
+            backend = EmbeddingProxy(upstream, choices)
+        except LogprobeError:
+            raise failure from None
+    _log.info("%s serves %a, with embeddings alone.", kind, backend.name)
+    return backend
+
+
+def _connect_to_generator(kind: str, upstream: Upstream, choices: Choices) -> Backend:
+    """Asks for a few hundred tokens at most."""
     with reading():
         dialect = _DIALECTS[kind](upstream, choices)
         # On a thread, since the caller may be a notebook with a loop of its own.
@@ -116,6 +133,10 @@ def describe(traits: Traits, *, rescores: bool) -> list[str]:
             mended = rescores and traits.scores_prompt and traits.takes_any_ids
             outcome = "new tokens scored again" if mended else "logprobs refused"
             lines.append(f"{outcome} under {', '.join(names)}")
+    if traits.formats:
+        lines.append(f"formats: {', '.join(sorted(traits.formats))}")
+    if traits.tool_choices:
+        lines.append("tools, without logprobs")
     if lacking := sorted(ALL_SAMPLING - traits.sampling):
         lines.append(f"no {', '.join(lacking)}")
     return lines

@@ -20,6 +20,11 @@ _BUSY = {408, 429, 502, 503, 529}
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|too long", re.I)
 _PARAMS = {field.name: field.name for field in fields(Sampling)} | {
     "stop": "stop",
+    "response_format": "format",
+    "tools": "tools",
+    "tool_choice": "tool_choice",
+    "dimensions": "dimensions",
+    "input": "prompt",
     "prompt": "prompt",
     "messages": "prompt",
     "max_tokens": "max_tokens",

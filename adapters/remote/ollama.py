@@ -55,6 +55,8 @@ class Ollama(TextDialect):
             lack = "would continue a last message of the assistant's, and not answer it"
         elif any(message.name for message in prompt.messages):
             lack = "would drop a message's 'name'"
+        elif any(message.reasoning for message in prompt.messages):
+            lack = "would drop a message's 'reasoning_content'"
         elif not prompt.allow_special_tokens and any(
             control in message.content for control in self._controls for message in prompt.messages
         ):

@@ -10,6 +10,7 @@ from typing import get_args
 
 from logprobe.adapters.remote.failures import NoRouteError, gave_up
 from logprobe.adapters.remote.identity import Choices, pick_model
+from logprobe.adapters.remote.openai_shapes import Calls, chat_fields, probe_shapes
 from logprobe.adapters.remote.probing import PROMPT, Sampler, probe_values
 from logprobe.adapters.remote.text_dialect import Entry, Part, Routes, TextDialect, Usage
 from logprobe.adapters.remote.text_proxy import sampler
@@ -57,7 +58,7 @@ class OpenAi(TextDialect):
                 entries = await self.score(PROMPT, 0)
                 whole = b"".join(entry.piece for entry in entries).endswith(PROMPT.encode())
                 completions = replace(completions, scores_prompt=whole and len(entries) > 1)
-        return Routes(chat, completions)
+        return Routes(chat and await probe_shapes(self, chat), completions)
 
     async def _probe_route(self, chat: bool, refusals: list[LogprobeError]) -> Traits | None:
         sample = sampler(self, chat=chat)
@@ -90,16 +91,13 @@ class OpenAi(TextDialect):
         }
         k = job.logprobs and self._asked(job.logprobs.k, chat)
         if isinstance(prompt, ChatPrompt):
-            body["messages"] = [
-                {"role": m.role, "content": m.content} | ({"name": m.name} if m.name else {})
-                for m in prompt.messages
-            ]
+            body |= chat_fields(job, prompt)
             body |= {"logprobs": True, "top_logprobs": k} if job.logprobs else {}
         elif isinstance(prompt, TextPrompt):
             body |= {"prompt": prompt.text, "logprobs": k}
         url = f"{self.upstream.api}/{'chat/' * chat}completions"
         body = {name: value for name, value in body.items() if value is not None}
-        refused = False
+        refused, calls = False, Calls()
         async with aclosing(self.upstream.stream(url, body)) as chunks:
             async for chunk in chunks:
                 for choice in chunk.get("choices") or ():
@@ -107,7 +105,11 @@ class OpenAi(TextDialect):
                     refused |= bool(delta.get("refusal"))
                     text = choice.get("text") or delta.get("content") or delta.get("refusal")
                     reason = _reason(choice.get("finish_reason"), refused)
+                    if thought := delta.get("reasoning_content"):
+                        yield Part(thought, kind="reasoning")
                     yield Part(text or "", _entries(choice.get("logprobs") or {}), reason)
+                    for part in calls.parts(delta):
+                        yield part
                 if usage := chunk.get("usage"):
                     yield Part(usage=_usage(usage))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from logprobe.adapters.remote.failures import nonsense
 from logprobe.adapters.remote.traits import Traits
@@ -40,6 +40,9 @@ class Part:
     entries: Sequence[Entry] = ()
     finish: FinishReason | None = None
     usage: Usage | None = None
+    kind: Literal["reasoning", "tool_call"] | None = None
+    """What `text` is, where it is not the answer. A call's first part names its tool in `calls`."""
+    calls: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):

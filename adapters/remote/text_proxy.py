@@ -58,6 +58,8 @@ class TextProxy(Backend):
             token_ids=False,
             prompt_logprobs=any(traits.scores_prompt for traits in present),
             sampling=frozenset().union(*(traits.sampling for traits in present)),
+            formats=routes.chat.formats if routes.chat else frozenset(),
+            tool_choices=routes.chat.tool_choices if routes.chat else frozenset(),
         )
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
@@ -88,8 +90,13 @@ class TextProxy(Backend):
         if traits:
             traits.capabilities().check(job)
             traits.check_salt(job.cache_salt)
-            if job.logprobs and (field := traits.distortion(job.sampling)):
+            if job.logprobs and (
+                field := "format" if job.format else traits.distortion(job.sampling)
+            ):
                 raise not_raw(field)
+        if job.logprobs and job.tool_choice.mode != "none":
+            message = "The upstream server does not score tool calls, so ask for no logprobs."
+            raise UnsupportedError(message, param="logprobs")
         self._dialect.check(job)
 
     async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
@@ -162,13 +169,13 @@ class TextProxy(Backend):
         async with aclosing(self._dialect.generate(job)) as parts:
             async for part in parts:
                 reason, usage = part.finish or reason, part.usage or usage
-                if script:
+                if script and not part.kind:
                     for event in script.take(part):
                         yield event
                     if script.stopped:
                         break
-                elif part.text:
-                    yield Generated(job=index, text=part.text)
+                elif not script and (part.text or part.calls):
+                    yield Generated(job=index, text=part.text, part=part.kind, calls=part.calls)
         if not (script and script.stopped):
             if reason is None:
                 raise cut_off()
@@ -191,6 +198,7 @@ class TextProxy(Backend):
             prompt_tokens=usage.prompt,
             completion_tokens=usage.completion,
             cached_tokens=usage.cached,
+            reasoning_tokens=usage.unseen,
         )
 
     async def _prompt_tokens(self, job: Job) -> int:

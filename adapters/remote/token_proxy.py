@@ -26,6 +26,7 @@ from logprobe.contract import (
 )
 from logprobe.contract.errors import UpstreamError
 from logprobe.contract.seams import shared_length
+from logprobe.contract.shapes import ChoiceFormat
 
 _GREEDY = Sampling(temperature=0.0)
 _RESCORED_TOGETHER = 16
@@ -59,11 +60,14 @@ class TokenProxy(TokenModel):
         self._traits.check_salt(task.cache_salt)
         if task.prompt_logprobs and (lack := self._cannot_score(task.prompt_logprobs)):
             raise lack
-        field = self._traits.distortion(task.sampling)
+        field = self._distortion(task)
         readout = task.logprobs
         if field and readout and (self._cannot_score(readout) or not self._traits.takes_any_ids):
             raise not_raw(field)
         self._dialect.check(task)
+
+    def _distortion(self, task: Task) -> str | None:
+        return "format" if task.format else self._traits.distortion(task.sampling)
 
     def _cannot_score(self, readout: Readout) -> UnsupportedError | None:
         traits, param = self._traits, "prompt_logprobs"
@@ -87,7 +91,7 @@ class TokenProxy(TokenModel):
             cached = scores.cached_tokens
             yield Output(task=index, prompt_rows=rows, cached_tokens=cached, finish="length")
             return
-        free = task.max_tokens == 1 and task.sampling == _GREEDY
+        free = task.max_tokens == 1 and task.sampling == _GREEDY and not task.format
         free = free and task.logprobs in (None, task.prompt_logprobs)
         bursts = self._generate(task, scores.following if free else None)
         async with self._places.one(), aclosing(bursts):
@@ -124,7 +128,7 @@ class TokenProxy(TokenModel):
         return replace(scores, cached_tokens=_count(scores.cached_tokens, len(task.ids)))
 
     def _generate(self, task: Task, ready: Burst | None) -> AsyncGenerator[Burst, None]:
-        if task.logprobs and self._traits.distortion(task.sampling):
+        if task.logprobs and self._distortion(task):
             return self._rescored(task, task.logprobs)
         return self._checked(task, _only(ready) if ready else self._dialect.generate(task))
 
@@ -238,6 +242,8 @@ async def probe_tokens(dialect: TokenDialect) -> Traits:
     )
     if "seed" in traits.sampling and not await repeats_with_seed(sample):
         traits = replace(traits, sampling=traits.sampling - {"seed"})
+    if traits.formats and not await _obeys_formats(dialect, ids):
+        traits = replace(traits, formats=frozenset())
     if traits.logprobs and traits.named_ids:
         named = tuple({ids[0], ids[-1]})
         try:
@@ -259,3 +265,13 @@ async def probe_tokens(dialect: TokenDialect) -> Traits:
             rows = ()
         traits = replace(traits, scores_prompt=[row.token for row in rows] == ids[-2:])
     return traits
+
+
+async def _obeys_formats(dialect: TokenDialect, ids: Sequence[int]) -> bool:
+    """Older servers ignore the field without a word."""
+    task = Task(ids=ids, max_tokens=3, sampling=_GREEDY, format=ChoiceFormat(("qzx",)))
+    try:
+        tokens = [token async for burst in dialect.generate(task) for token in burst.ids]
+    except RequestError:
+        return False
+    return b"".join(dialect.tokenizer.pieces[token] for token in tokens).startswith(b"qzx")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 
 from logprobe.contract import Capabilities, Job, Sampling, UnsupportedError
+from logprobe.contract.shapes import FormatKind, ToolMode
 
 ALL_SAMPLING = frozenset(field.name for field in fields(Sampling))
 GREEDY = "greedy"
@@ -31,6 +32,9 @@ class Traits:
     takes_any_ids: bool = True
     """Sampled tokens can be sent back as a prompt, even where no text is tokenised so."""
     cache_salt: bool = False
+    formats: frozenset[FormatKind] = frozenset()
+    """Under any of them, generated values are taken not to be raw."""
+    tool_choices: frozenset[ToolMode] = frozenset()
     distorted_by: frozenset[str] = frozenset()
     """The fields of `Sampling`, and `GREEDY`, under which generated values are not raw."""
     floor_is_unmeasured: bool = False
@@ -59,6 +63,8 @@ class Traits:
             logprob_token_ids=self.logprobs and self.named_ids,
             logprobs_modes=frozenset(["raw_logprobs"] if self.logprobs else []),
             sampling=self.sampling,
+            formats=self.formats,
+            tool_choices=self.tool_choices,
             floor_is_unmeasured=self.floor_is_unmeasured,
         )
 
@@ -82,8 +88,9 @@ def effective(sampling: Sampling, max_tokens: int | None) -> Sampling:
 
 
 def not_raw(field: str) -> UnsupportedError:
+    cause = "a format" if field == "format" else f"this '{field}'"
     return UnsupportedError(
-        f"With this '{field}', the upstream server reports the logprobs that it sampled from and "
+        f"With {cause}, the upstream server reports the logprobs that it sampled from and "
         "not the model's own. Leave out one of the two.",
         param=field,
     )

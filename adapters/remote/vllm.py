@@ -13,6 +13,7 @@ from logprobe.adapters.remote.token_dialect import Burst, Scores, TokenDialect, 
 from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits
 from logprobe.adapters.remote.upstream import Json, Upstream
 from logprobe.contract import Readout, Sampling, Task
+from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat
 
 
 class Vllm(TokenDialect):
@@ -29,6 +30,7 @@ class Vllm(TokenDialect):
             named_ids=True,
             scores_prompt=True,
             cache_salt=True,
+            formats=frozenset({"json", "regex", "choice"}),
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -45,7 +47,9 @@ class Vllm(TokenDialect):
     async def score(self, task: Task, start: int, readout: Readout) -> Scores:
         ids = task.ids
         # vLLM generates one token in any case.
-        task = replace(task, max_tokens=1, sampling=Sampling(temperature=0), logprobs=readout)
+        task = replace(
+            task, max_tokens=1, sampling=Sampling(temperature=0), logprobs=readout, format=None
+        )
         reply = await self.upstream.call(
             self._url, self._body(task) | {"prompt_logprobs": readout.k}
         )
@@ -75,11 +79,23 @@ class Vllm(TokenDialect):
             # Spelled as text, alternatives that decode alike are merged into one.
             "return_tokens_as_token_ids": True,
         }
+        if task.format:
+            body["structured_outputs"] = _structured(task.format)
         if task.logprobs:
             body["logprobs"] = task.logprobs.k
             if named := task.logprobs.logprob_token_ids:
                 body["logprob_token_ids"] = named
         return body
+
+
+def _structured(format: Format) -> Json:
+    if isinstance(format, JsonFormat):
+        return {"json": format.schema}
+    return (
+        {"choice": format.choices}
+        if isinstance(format, ChoiceFormat)
+        else {"regex": format.pattern}
+    )
 
 
 def _burst(choice: Json, readout: Readout | None) -> Burst:

@@ -12,7 +12,13 @@ from support.wire import Scripted
 RESPONSES = "/v1/responses"
 
 ignore("*.structured.choice-and-regex", "structured_outputs")
-ignore("chat.tools.required", "tools", "tool_choice")
+
+
+@fault("chat.tools.required")
+def answers_in_place_of_a_call(call):
+    if not call.get("tools"):
+        return call.forward()
+    return call.forward("tools", "tool_choice", structured_outputs={"choice": ["Seven"]})
 
 
 @edit("chat.structured.emoji")

@@ -40,7 +40,9 @@ def read_config(path: Path) -> list[Entry]:
         raise LoadError(f"{path} is not valid TOML: {error}.") from error
     with _within(path):
         version = file.get("version", VERSION)
-        if type(version) is not int or version != VERSION:
+        if type(version) is not int:
+            raise OptionError("version", f"must be a whole number without quotes, as {VERSION}.")
+        if version != VERSION:
             raise OptionError("version", f"is {version!r}, and this logprobe reads {VERSION}.")
         for key in file:
             if key not in ("version", "models"):
@@ -74,6 +76,8 @@ def _entry(path: Path, name: str, table: object, taken: set[str]) -> Entry:
         for key in FLAGS.keys() & options.keys():
             kind, flag = typing.get_args(FLAGS[key])
             options[key] = converted(key, options[key], kind)
+            if options[key] == "":  # as a path, it would be the file's own folder
+                raise OptionError(key, "is empty.")
             if flag.min is not None and not options[key] >= flag.min:
                 raise OptionError(key, f"must be at least {flag.min}, not {options[key]}.")
         if not model:

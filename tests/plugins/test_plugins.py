@@ -181,6 +181,8 @@ A = '[models.a]\nmodel = "x"\n'
         ("[model.a]", "model is not a key of this file. Did you mean 'models'?"),
         (f"port = 1\n{A}", "port is not a key of this file. Server settings are flags."),
         (f"version = 2\n{A}", "version is 2, and this logprobe reads 1."),
+        (f'version = "1"\n{A}', "version must be a whole number without quotes"),
+        ('[models.a]\nmodel = "http://127.0.0.1:9"\ntokenizer = ""', "a.tokenizer is empty."),
         ('models.a = "x"', "models.a must be a table"),
         ("[models.a]", "models.a.model is missing."),
         ('[models.gpt-3.5]\nmodel = "x"', "A name with a dot needs quotes"),

@@ -29,6 +29,8 @@ def test_the_conformance_suite_passes(urls, file, tolerance):
     assert report.exit_code == 0
     # The random model writes bytes that are no text, so these rules have to force their reply.
     assert {result.outcome for result in report.results if ".stop." in result.id} == {"pass"}
+    shaped = [r for r in report.results if {"structured", "tools"} & set(r.id.split("."))]
+    assert {result.outcome for result in shaped} == {"pass"}
 
 
 @pytest.mark.parametrize(("file", "mean", "worst"), [("f32", 1e-4, 1e-3), ("q8_0", 0.12, 0.6)])

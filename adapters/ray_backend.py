@@ -11,11 +11,12 @@ import logging
 import random
 import secrets
 import threading
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
@@ -34,6 +35,7 @@ from logprobe.contract import (
     Prompt,
     Tokenizer,
 )
+from logprobe.contract.backend import Embeddings
 from logprobe.contract.errors import first_sentence
 
 _log = logging.getLogger("logprobe.ray")
@@ -84,6 +86,15 @@ class RayBackend(Backend):
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         return list(await self._call("tokenize", prompt))
+
+    async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
+        return cast(Embeddings, await self._call("embed", texts, dimensions))
+
+    def gauges(self) -> Mapping[str, int]:
+        totals = Counter(replicas_up=sum(link.up for link in self._links))
+        for link in self._links:
+            totals.update(link.gauges)
+        return totals
 
     def healthy(self) -> bool:
         return any(link.up for link in self._links)
@@ -139,6 +150,7 @@ class _Link:
 
     def __init__(self, index: int, handle: Any, closing: threading.Event) -> None:
         self.up = False
+        self.gauges: Mapping[str, int] = {}
         self.under_way: set[Any] = set()
         self.description: Future[Description] = Future()
         self._index, self._closing = index, closing
@@ -189,7 +201,7 @@ class _Link:
             with suppress(Exception, asyncio.CancelledError):
                 for said in self._streams.watch.remote():
                     self._hear(said)
-            was_up, self.up = self.up, False
+            was_up, self.up, self.gauges = self.up, False, {}
             if not self.description.done():
                 self.description.set_exception(LoadError("A replica stopped as it started."))
             if self._closing.is_set():
@@ -202,8 +214,10 @@ class _Link:
             if self._closing.wait(1):
                 return
 
-    def _hear(self, said: Description | Failure) -> None:
-        if not self.description.done():
+    def _hear(self, said: Description | Failure | dict[str, int]) -> None:
+        if isinstance(said, dict):
+            self.gauges = said
+        elif not self.description.done():
             if isinstance(said, Failure):
                 self.description.set_exception(said.error())
             else:

@@ -24,6 +24,8 @@ def cluster(address: str | None) -> Iterator[None]:
         raise LoadError("A Ray address is 'auto' or the head's HOST:PORT, on one of its nodes.")
     # Ray reads these as it is imported, and hands them down to its processes.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Or a late call from some thread would start a second cluster, with Ray's own defaults.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or a few lines for each request
     if address is None:
         # On Linux too, this is the switch that keeps Ray on loopback.

@@ -55,11 +55,17 @@ class Replica:
         if self._spent:
             raise RuntimeError("The model can serve nothing more.")
 
-    async def watch(self) -> AsyncGenerator[Description | Failure, None]:
-        """Says what was loaded, and then stays open for as long as that can serve."""
-        yield self._failure or _describe(self._backend)
-        while self._failure is None and self._backend.healthy():
-            await asyncio.sleep(0.5)
+    async def watch(self) -> AsyncGenerator[Description | Failure | dict[str, int], None]:
+        """Says what was loaded, and then each change in its gauges, for as long as it can serve."""
+        if self._failure is not None:
+            yield self._failure
+        elif self._backend.healthy():
+            yield _describe(self._backend)
+            said = None
+            while self._backend.healthy():
+                if (gauges := dict(self._backend.gauges())) != said:
+                    yield (said := gauges)
+                await asyncio.sleep(0.5)
         self._spent = True
 
     async def call(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -36,13 +36,13 @@ def cluster(address: str | None) -> Iterator[None]:
         with _stdout_on_stderr():
             _connect(address)
     except Exception as error:
-        ray.shutdown()
+        _disconnect()
         what = "start Ray" if address is None else f"join the Ray cluster at '{address}'"
         raise LoadError(f"Cannot {what}: {first_sentence(error)}") from error
     try:
         yield
     finally:
-        ray.shutdown()
+        _disconnect()
 
 
 def _connect(address: str | None) -> None:
@@ -60,6 +60,22 @@ def _connect(address: str | None) -> None:
     # asks three clouds' metadata services where it is. It has no switch. Finding a TPU asks too.
     with patch.object(node.Node, "start_api_server"):
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
+
+
+def _disconnect() -> None:
+    """Ray gives its raylet a second to stop. On a busy machine, that leaves its agents behind."""
+    import psutil  # Ray brings a copy
+    import ray
+
+    below = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.name() == "raylet":
+                below += child.children(recursive=True)
+    ray.shutdown()
+    for process in below:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 @contextmanager

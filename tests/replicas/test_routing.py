@@ -1,15 +1,15 @@
 """The choice of a replica, and the flags. None of this starts Ray."""
 
-import inspect
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
+from typer.testing import CliRunner
 
 from logprobe.adapters.affinity import Affinity
-from logprobe.adapters.ray_backend import RayBackend
-from logprobe.contract import Backend, Job, TextPrompt
+from logprobe.cli.main import app
+from logprobe.contract import Job, LoadError, TextPrompt
 
 IDLE = {0: 0, 1: 0}
 SHOTS = "Some worked examples. " * 20
@@ -47,8 +47,12 @@ def test_tenants_do_not_steer_each_other():
 
 
 def test_no_method_of_a_backend_is_left_to_its_default():
-    methods = {name for name, value in vars(Backend).items() if inspect.isfunction(value)}
-    assert methods <= vars(RayBackend).keys()
+    # In a process of its own, since importing Ray changes sys.path and the loggers.
+    program = """
+from logprobe.adapters.ray_backend import Backend, RayBackend
+print([name for name, it in vars(Backend).items() if callable(it) and name not in vars(RayBackend)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
 @pytest.mark.parametrize(
@@ -59,8 +63,7 @@ def test_no_method_of_a_backend_is_left_to_its_default():
         (["--replicas", "2"], "pip install 'logprobe[ray]'"),
     ],
 )
-def test_a_mistake_is_named(arguments, said):
-    program = "import sys; sys.modules['ray'] = None; from logprobe.cli.main import main; main()"
-    command = [sys.executable, "-c", program, "serve", "--port", "0", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1 and said in done.stderr.splitlines()[-1]
+def test_a_mistake_is_named(arguments, said, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    error = CliRunner().invoke(app, ["serve", "--port", "0", *arguments]).exception
+    assert isinstance(error, LoadError) and said in error.message

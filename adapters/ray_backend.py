@@ -14,7 +14,7 @@ import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -60,10 +60,10 @@ class RayBackend(Backend):
         share: Mapping[str, float],
         resources: ExitStack,
     ) -> None:
-        closing = threading.Event()
         handles = _deploy(load, replicas, share, resources)
-        resources.callback(closing.set)
-        self._links = [_Link(i, handle, closing) for i, handle in enumerate(handles)]
+        self._links = [
+            resources.enter_context(closing(_Link(*each))) for each in enumerate(handles)
+        ]
         first, *others = (link.description.result() for link in self._links)
         if any(other != first for other in others):
             raise LoadError("The replicas loaded models that differ in vocabulary or in limits.")
@@ -137,7 +137,7 @@ def _deploy(
     try:
         serve.start(proxy_location="Disabled", logging_config=logs)
         for target in targets:
-            resources.callback(serve.delete, target.name, _blocking=False)
+            resources.callback(serve.delete, target.name)
         return list(serve.run_many(targets))
     except (RuntimeError, RayError, RayServeException) as error:
         raise LoadError(
@@ -148,14 +148,28 @@ def _deploy(
 class _Link:
     """The way to one replica, and to those that Serve starts in its place."""
 
-    def __init__(self, index: int, handle: Any, closing: threading.Event) -> None:
+    def __init__(self, index: int, handle: Any) -> None:
         self.up = False
         self.gauges: Mapping[str, int] = {}
         self.under_way: set[Any] = set()
         self.description: Future[Description] = Future()
-        self._index, self._closing = index, closing
+        self._index, self._closing = index, threading.Event()
+        self._watching: Any = None
         self._handle, self._streams = handle, handle.options(stream=True)
-        threading.Thread(target=self._watch, name=f"logprobe-replica-{index}", daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, name="logprobe-replica", daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        """Ray ends the whole process if a thread is still inside it when it shuts down."""
+        self._closing.set()
+        for _ in range(50):
+            if self._watching is not None:
+                self._watching.cancel()
+            self._watcher.join(0.2)
+            if not self._watcher.is_alive():
+                break
+        self._handle.shutdown()
+        self._streams.shutdown()
 
     async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         response = getattr(self._streams, method).remote(*arguments)
@@ -199,7 +213,8 @@ class _Link:
         """Keeps one call open, whose end tells of the replica's at once."""
         while True:
             with suppress(Exception, asyncio.CancelledError):
-                for said in self._streams.watch.remote():
+                self._watching = self._streams.watch.remote()
+                for said in self._watching:
                     self._hear(said)
             was_up, self.up, self.gauges = self.up, False, {}
             if not self.description.done():

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -30,8 +31,6 @@ def cluster(address: str | None) -> Iterator[None]:
     if address is None:
         # On Linux too, this is the switch that keeps Ray on loopback.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    import ray
-
     try:
         with _stdout_on_stderr():
             _connect(address)
@@ -64,8 +63,9 @@ def _connect(address: str | None) -> None:
 
 def _disconnect() -> None:
     """Ray gives its raylet a second to stop. On a busy machine, that leaves its agents behind."""
-    import psutil  # Ray brings a copy
     import ray
+
+    psutil = import_module("psutil")  # Ray puts a copy on the path
 
     below = []
     for child in psutil.Process().children():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -151,11 +152,20 @@ def _checked(chosen: Installed, options: Mapping[str, Any]) -> dict[str, Any]:
     for option, parameter in known.items():
         if parameter.default is parameter.empty and option not in options:
             raise OptionError(option, f"is required by the backend '{chosen.name}'.")
+    load = chosen.plugin.load
+    return {key: converted(key, value, _hint(load, known[key])) for key, value in options.items()}
+
+
+def _hint(load: Callable[..., Backend], parameter: inspect.Parameter) -> Any:
+    """Each on its own, so that one type that cannot be found leaves the others checked."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    names = getattr(inspect.unwrap(getattr(load, "func", load)), "__globals__", {})
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
-        hints = typing.get_type_hints(chosen.plugin.load, include_extras=True)
-    except (NameError, TypeError):  # a type that only a type checker imports, or a partial
-        hints = {}
-    return {key: converted(key, value, hints.get(key, Any)) for key, value in options.items()}
+        return typing.get_type_hints(holder, names, include_extras=True)["it"]
+    except (NameError, TypeError):  # a type that only a type checker imports
+        return Any
 
 
 def converted(option: str, value: Any, annotation: Any) -> Any:

@@ -41,6 +41,8 @@ class OpenAi(TextDialect):
         self.model = choices.model or pick_model(
             [card["id"] for card in upstream.call_blocking(f"{upstream.api}/models")["data"]], None
         )
+        # A gateway may stand before llama-server, and nothing in its replies says so.
+        self.may_merge_fragments = upstream.root != "https://api.openai.com"
         self._limit_name = "max_tokens"
         self._max_k = {True: 0, False: 0}  # for chats, and for completions
 
@@ -105,7 +107,7 @@ class OpenAi(TextDialect):
                     refused |= bool(delta.get("refusal"))
                     text = choice.get("text") or delta.get("content") or delta.get("refusal")
                     reason = _reason(choice.get("finish_reason"), refused)
-                    if thought := delta.get("reasoning_content"):
+                    if thought := delta.get("reasoning_content") or delta.get("reasoning"):
                         yield Part(thought, kind="reasoning")
                     yield Part(text or "", _entries(choice.get("logprobs") or {}), reason)
                     for part in calls.parts(delta):

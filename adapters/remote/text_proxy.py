@@ -95,8 +95,7 @@ class TextProxy(Backend):
             ):
                 raise not_raw(field)
         if job.logprobs and job.tool_choice.mode != "none":
-            message = "The upstream server does not score tool calls, so ask for no logprobs."
-            raise UnsupportedError(message, param="logprobs")
+            raise _unscored("tool_call")
         self._dialect.check(job)
 
     async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
@@ -169,12 +168,14 @@ class TextProxy(Backend):
         async with aclosing(self._dialect.generate(job)) as parts:
             async for part in parts:
                 reason, usage = part.finish or reason, part.usage or usage
-                if script and not part.kind:
+                if script and part.kind:
+                    raise _unscored(part.kind)
+                if script:
                     for event in script.take(part):
                         yield event
                     if script.stopped:
                         break
-                elif not script and (part.text or part.calls):
+                elif part.text or part.calls:
                     yield Generated(job=index, text=part.text, part=part.kind, calls=part.calls)
         if not (script and script.stopped):
             if reason is None:
@@ -212,6 +213,14 @@ def _counted(usage: Usage | None) -> Usage:
     if usage is None or not all(type(n) is int and 0 <= n < 2**40 for n in vars(usage).values()):
         raise nonsense("no count of its tokens")
     return usage
+
+
+def _unscored(kind: str) -> UnsupportedError:
+    what = "reasoning" if kind == "reasoning" else "tool calls"
+    return UnsupportedError(
+        f"The upstream server's {what} cannot be given entries, so ask for no logprobs.",
+        param="logprobs",
+    )
 
 
 def _own_way(name: str) -> UnsupportedError:

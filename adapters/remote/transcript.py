@@ -29,12 +29,16 @@ class Transcript:
         self._waiting: deque[Entry] = deque()  # not yet matched
         self._held: list[Entry] = []  # in `_reply`
         self._received = 0
+        self._surplus = 0  # the bytes that the entries have and the text has not
+        self._ends_blank = False
         self._splittable = False
 
     def take(self, part: Part) -> Iterator[Generated]:
         self._text += part.text
         self._waiting += part.entries
         self._received += len(part.entries)
+        self._surplus += sum(len(entry.piece) for entry in part.entries) - len(part.text.encode())
+        self._ends_blank = not part.entries[-1].piece if part.entries else self._ends_blank
         self._splittable |= not part.text.isascii()
         if not (self._wary and self._splittable):
             yield from self._match()
@@ -42,7 +46,9 @@ class Transcript:
                 yield from self._send(self._reply.release())
 
     def finish(self, reason: FinishReason, usage: Usage) -> Iterator[Generated]:
-        uncounted = usage.completion - usage.unseen - self._received - (reason == "stop")
+        # An end token that has its entry must not excuse another token that has none.
+        unlisted_end = reason == "stop" and not (self._ends_blank or self._surplus > 0)
+        uncounted = usage.completion - usage.unseen - self._received - unlisted_end
         if self._splittable and uncounted > 0:
             raise UpstreamError(
                 f"The upstream server left out the scores of {uncounted} of its tokens, as it "

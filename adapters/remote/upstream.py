@@ -53,7 +53,12 @@ class Upstream:
             "limits": httpx.Limits(max_connections=CONNECTIONS, keepalive_expiry=4),
         }
         # Bare transports: a client's cookies, redirects and log are not wanted, and cost time.
-        self._blocking = httpx.HTTPTransport(**self._options)
+        try:
+            self._blocking = httpx.HTTPTransport(**self._options)
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise LoadError(
+                "HTTPS_PROXY or its kin must name an HTTP proxy. SOCKS needs 'httpx[socks]'."
+            ) from None
         self._pool: tuple[asyncio.AbstractEventLoop, httpx.AsyncHTTPTransport] | None = None
         self._urls: dict[str, httpx.URL] = {}
 

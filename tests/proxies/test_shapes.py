@@ -38,6 +38,7 @@ def test_a_host_gets_schemas_and_tools_and_their_logprobs_are_refused():
         validate(json.loads(client.choice(CHAT, **body, **shaped)["message"]["content"]), CITY)
         assert client.refusal(CHAT, **body, **shaped, logprobs=True)[:2] == (400, "response_format")
         assert client.refusal(CHAT, **body, tools=TOOLS, logprobs=True)[:2] == (400, "logprobs")
+        assert client.refusal(CHAT, **body, logprobs=True)[:2] == (400, "logprobs")  # it reasons
         message = choice["message"]
         result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Rain"}
         usage = client.whole(CHAT, messages=[*HELLO, message, result], max_tokens=1)["usage"]

@@ -49,7 +49,7 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(unti
                     }
                     return pool.submit(client.post, COMPLETIONS, json=body)
 
-                whole, stream, short = ask(9000, False), ask(9000, True), ask(40, True)
+                whole, stream, short = ask(9000, False), ask(9000, True), ask(70, True)
                 until(lambda: metrics(client)["logprobe_choices_running"] == 3)
                 process.send_signal(signal.SIGTERM)
                 assert payloads(short.result())[-1] == "[DONE]"

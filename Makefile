@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint types
 
 serve: .venv/.serve
 	$(BIN)/logprobe serve $(ARGS)
 
+# Two processes of one thread each, since most tests cannot use a second core.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	tools/install_programs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev types
 	$(BIN)/ruff check .
@@ -25,6 +28,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch]'
 	touch $@
 
+# These options shorten the compilation of llama.cpp.
+.venv/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,ray,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,embeddings,ray,dev]'
 	touch $@ .venv/.serve

@@ -29,6 +29,7 @@ def hosted(app: App) -> Iterator[str]:
             return
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=serve, args=(listener,), daemon=True)
         thread.start()

@@ -99,6 +99,7 @@ def listening(app):
     """Serves `app` with uvicorn on a free loopback port, in a thread. Yields the port."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=2))
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

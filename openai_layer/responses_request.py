@@ -77,7 +77,7 @@ class TextFormat(NamedSchema):
 class Text(Strict):
     unsupported: ClassVar[Neutral] = {"verbosity": ("medium",)}
 
-    format: TextFormat = TextFormat(type="text")
+    format: TextFormat = TextFormat(type="text", schema=None)
 
 
 class Reasoning(Strict):

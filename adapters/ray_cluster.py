@@ -95,7 +95,8 @@ def share(replicas: int, *, gpus: bool) -> dict[str, float]:
     import ray
 
     free = ray.available_resources()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in known if node["Alive"]]
     gpus = gpus and any(node.get("GPU") for node in nodes)
     nodes = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
 

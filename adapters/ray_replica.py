@@ -126,7 +126,7 @@ def _describe(backend: Backend) -> Description:
 
 def _listen_on_own_address() -> None:
     """Serve is about to open a gRPC port on every interface, which no setting narrows."""
-    host = ray.util.get_node_ip_address()
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     own = f"[{host}]:0" if ":" in host else f"{host}:0"
     module: Any = serve_replica
     add_port = module.add_port_to_grpc_server

@@ -6,7 +6,7 @@ import logging
 import pickle
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray.data
 from ray.exceptions import RayError
@@ -57,7 +57,7 @@ def measure_on_ray(
         for batch in dataset.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         ):
-            for block in batch["block"].to_pylist():
+            for block in cast(Any, batch)["block"].to_pylist():
                 results, failure = pickle.loads(block)
                 for key, result in results:
                     yield key, result.error() if isinstance(result, Failure) else result

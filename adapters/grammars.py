@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from logprobe.adapters.chat_style import END_THINK, THINK
 from logprobe.adapters.reply_parser import Layout
+from logprobe.contract import RequestError
 from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat, Schema, Tool, ToolChoice
 
 # Forcing would allow only the tokenizer's own spelling of a fixed text, and not all that fit.
@@ -24,15 +26,21 @@ _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _DAY = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURS}|{_FOURS}00)-02-29)"
 _TIME = r"\d\d:\d\d:[0-5]"
 _CALENDAR = {"date": f"^{_DAY}", "time": f"^{_TIME}", "date-time": f"^{_DAY}.{_TIME}"}
+_EXACT = 2**53
+"""llguidance reads each number as a float64, which holds every integer up to here."""
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _TERMINALS = r"""
 ANY: /(?s:.*)/
 SPACE: /[ \t\r\n]*/
 GAP: /[ \n]{0,2}/
+BREAK: /\n{0,2}/
 """
 
 
-def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps({**map_schemas(schema, _on_calendar), "x-guidance": _JSON_OPTIONS})
+def json_rule(schema: Schema, param: str = "format") -> str:
+    """Raises a `RequestError` for `param`."""
+    exact = map_schemas(schema, lambda part: _on_calendar(_without_loss(part, param)))
+    return "%json " + json.dumps({**exact, "x-guidance": _JSON_OPTIONS})
 
 
 def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -50,6 +58,27 @@ def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -
     return change(mapped)
 
 
+def _without_loss(schema: dict[str, Any], param: str) -> dict[str, Any]:
+    """llguidance would skip keywords newer than the schema's draft, and round large integers."""
+    for keyword in ("const", "enum"):
+        if _rounds(schema.get(keyword)):
+            message = f"This cannot be enforced: '{keyword}' holds a number beyond 2^53."
+            raise RequestError(message, param=param, code="unsupported_value")
+    kept = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
+    if "#" in str(schema.get("$id"))[:-1]:
+        del kept["$id"]  # an anchor of the older drafts, which the newest would take for a base
+    for keyword, sign in _INWARDS.items():
+        if isinstance(bound := schema.get(keyword), int) and _EXACT < abs(bound) < 2**64:
+            kept[keyword] = math.nextafter(bound, sign * math.inf)
+    return kept
+
+
+def _rounds(data: Any) -> bool:
+    if isinstance(data, Mapping | list):
+        return any(map(_rounds, data.values() if isinstance(data, Mapping) else data))
+    return isinstance(data, int | float) and abs(data) > _EXACT
+
+
 def _on_calendar(schema: dict[str, Any]) -> dict[str, Any]:
     kind, others = schema.get("format"), schema.get("allOf", [])
     if isinstance(kind, str) and kind in _CALENDAR and isinstance(others, list):
@@ -65,6 +94,8 @@ def format_rule(format: Format) -> str:
         return f"CHOICE\nCHOICE: {' | '.join(map(_literal, format.choices))}"
     from llguidance import regex_to_lark
 
+    if (len(format.pattern) - len(format.pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise RequestError("The regex ends in a lone backslash.", param="format")
     return f"/{regex_to_lark(format.pattern, 'dw')}/"
 
 
@@ -81,7 +112,8 @@ def arguments_schema(tool: Tool, choice: ToolChoice) -> Schema:
 
 def reply_grammar(layout: Layout, format: Format | None, choice: ToolChoice) -> str:
     """A whole reply: its reasoning, and then an answer, calls, or both."""
-    thought = {"no": "", "may": "(thought GAP)?", "open": "thought GAP"}[layout.thinking]
+    # Only line breaks go with the reasoning. A space would start the answer, outside its format.
+    thought = {"no": "", "may": "(thought BREAK)?", "open": "thought BREAK"}[layout.thinking]
     opening = f"SPACE {_literal(THINK)} " * (layout.thinking == "may")
     rules = [
         f"{thought} body",
@@ -119,7 +151,8 @@ def _calls(layout: Layout, choice: ToolChoice) -> Iterator[str]:
     for index, tool in enumerate(choice.among):
         words = ["{", '"name"', ":", f'"{tool.name}"', ",", f'"{syntax.key}"', ":"]
         yield f"HEAD_{index}: {lead} {f' {space} '.join(map(_literal, words))} {space}"
-        yield f"arguments_{index}: {json_rule(arguments_schema(tool, choice))}"
+        rule = json_rule(arguments_schema(tool, choice), f"tools.{tool.name}")
+        yield f"arguments_{index}: {rule}"
     each = " | ".join(f"HEAD_{index} arguments_{index}" for index in range(len(choice.among)))
     yield f"call: ({each}) TAIL"
     yield 'TAIL: "}"' + f" GAP {_literal(syntax.closer)}" * bool(syntax.closer)

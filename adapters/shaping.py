@@ -87,8 +87,9 @@ class Shaper:
             return Shape(layout, self._masks.compile(source, ends, param))
         except RequestError:
             for tool in choice.among:
-                rule = grammars.json_rule(grammars.arguments_schema(tool, choice))
-                self._masks.compile(grammars.alone(rule), ends, f"tools.{tool.name}")
+                param = f"tools.{tool.name}"
+                rule = grammars.json_rule(grammars.arguments_schema(tool, choice), param)
+                self._masks.compile(grammars.alone(rule), ends, param)
             raise
 
     @cached_property

@@ -19,8 +19,11 @@ def read_object(text: str, what: str) -> dict[str, Any]:
     """For a validator of a JSON object that is sent as a string."""
     try:
         value = orjson.loads(text)
+        orjson.dumps(value)  # it writes no more levels than Python can recurse into
     except orjson.JSONDecodeError:
         value = None
+    except orjson.JSONEncodeError:
+        raise fault(f"{what} must not be nested so deeply.", "invalid_value") from None
     if not isinstance(value, dict):
         raise fault(f"{what} must be the text of a JSON object.", "invalid_value")
     return value

@@ -25,18 +25,12 @@ def check_body(body: dict[str, Any], settings: Settings) -> None:
                 param=name[:100],
                 code="invalid_value",
             )
-    n = body["n"] if type(body.get("n")) is int else 1
+    n = max(1, body["n"]) if type(body.get("n")) is int else 1
     for name in _LISTS:
         items = body.get(name)
         # A list of numbers is one prompt, and a list of objects one conversation.
-        many = isinstance(items, list) and items and isinstance(items[0], str | list)
-        if many and (count := len(body[name]) * n) > settings.max_choices:
-            raise RequestError(
-                f"'{name}' asks for {count} results, and this server's --max-choices is "
-                f"{settings.max_choices}. Send them in several requests.",
-                param=name,
-                code="array_above_max_length",
-            )
+        if isinstance(items, list) and items and isinstance(items[0], str | list):
+            check_choices(len(items) * n, name, settings)
     for name in _SCHEMAS:
         if name in body and _size(body[name], name) > settings.max_schema_kb * 1024:
             raise RequestError(
@@ -45,6 +39,16 @@ def check_body(body: dict[str, Any], settings: Settings) -> None:
                 param=name,
                 code="schema_too_large",
             )
+
+
+def check_choices(count: int, param: str, settings: Settings) -> None:
+    if count > settings.max_choices:
+        raise RequestError(
+            f"'{param}' asks for {count} results, and this server's --max-choices is "
+            f"{settings.max_choices}. Send them in several requests.",
+            param=param,
+            code="array_above_max_length",
+        )
 
 
 async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Settings) -> None:

@@ -20,6 +20,7 @@ from logprobe.contract import (
 from logprobe.contract.shapes import Format
 from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.errors import renaming
+from logprobe.openai_layer.limits import check_choices
 from logprobe.openai_layer.messages import Files
 from logprobe.openai_layer.requests import (
     INT64_MAX,
@@ -213,6 +214,7 @@ def _choices(
     firsts: Sequence[Job], request: GenerationRequest, model: Model, names: Mapping[str, str]
 ) -> list[Job]:
     """Checks each prompt's first job, and adds its siblings, which differ only in their seeds."""
+    check_choices(len(firsts) * request.n, "n", model.settings)
     capabilities, job = model.backend.capabilities, firsts[0]
     if request.logprob_token_ids and job.logprobs is None and job.prompt_logprobs is None:
         raise RequestError(

@@ -25,6 +25,20 @@ def nested(levels):
         (
             "max_choices",
             6,
+            CHAT,
+            lambda more: {"messages": HELLO, "max_tokens": 1, "n": 6 + more},
+            "n",
+        ),
+        (
+            "max_choices",
+            6,
+            "/completion",
+            lambda more: {"prompt": ["a"] * 2, "n_predict": 1, "n_cmpl": 3 + more},
+            "n_cmpl",
+        ),
+        (
+            "max_choices",
+            6,
             LIKELIHOOD,
             lambda more: {"prompt": "a", "candidates": [[9]] * (6 + more)},
             "candidates",
@@ -84,6 +98,12 @@ def test_a_limit(toy, limit, most, route, body, param):
     assert f"--{limit.replace('_', '-')}" in refused.json()["error"]["message"]
     assert toy.model.engine.tokens_computed == 0
     assert client.post(route, json=body(0)).status_code == 200
+
+
+def test_an_ignored_n_does_not_lift_the_limit_on_candidates(toy):
+    client = Client(toy, max_choices=2, ignore_unknown_fields=True)
+    refusal = client.refusal(LIKELIHOOD, prompt="a", candidates=[[9]] * 3, n=0)
+    assert refusal == (400, "candidates", "array_above_max_length")
 
 
 def test_a_large_schema_is_refused(toy):

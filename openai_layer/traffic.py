@@ -18,6 +18,7 @@ from logprobe.openai_layer.rendering import sse
 from logprobe.openai_layer.settings import Settings
 
 _FAREWELL_SECONDS = 1.0
+_PIECE_BYTES = 2**18
 
 
 class SlowBodyError(RequestError):
@@ -158,6 +159,15 @@ class _Exchange:
 
     async def _forward(self, message: Message) -> None:
         last = message["type"] == "http.response.body" and not message.get("more_body")
+        if last and len(body := message.get("body", b"")) > _PIECE_BYTES:
+            # The server takes a whole reply into its buffer at once, where one that is never read
+            # would stay for good, outside the queue's bound and the timeout.
+            for start in range(0, len(body), _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                await self._forward(
+                    {**message, "body": body[start:end], "more_body": end < len(body)}
+                )
+            return
         # Before it is sent, since the server then reports a disconnect at once.
         self._answered = last
         stall = asyncio.get_running_loop().call_later(self._settings.client_timeout, self._drop)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from fastapi import Response
 
 from logprobe.contract import Generated, Started
 from logprobe.openai_layer import Settings, create_app
@@ -80,3 +81,21 @@ def test_a_client_that_stalls_loses_its_place(until):
         with ask(client, stream=True, max_tokens=200):
             assert backend.closed.wait(20)
             until(lambda: metrics(client)["logprobe_requests_in_flight"] == 0)
+
+
+def test_a_large_reply_arrives_whole_or_is_dropped_if_nobody_reads_it(until):
+    app = create_app({"m": Scripted()}, Settings(client_timeout=1))
+    reply = bytes(range(251)) * 2**17
+
+    @app.post("/large")
+    async def large():
+        return Response(reply)
+
+    with served(app) as client:
+        assert client.post("/large").content == reply
+        with ask(client, "/large") as wire:
+            until(lambda: metrics(client)["logprobe_requests_total", "/large", "200"] == 2)
+            received = 0
+            while received < len(reply) and (part := wire.recv(2**20)):
+                received += len(part)
+        assert 0 < received < len(reply)

@@ -1,4 +1,4 @@
-# The server on the CPU. docs/operations.md says how to run it.
+# The server. docs/operations.md says how to run it.
 FROM python:3.12-slim
 
 # The CPU kernels are compiled for the machine that runs them, so the compiler stays.
@@ -6,6 +6,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 
+# This installs PyTorch's default build, which on Linux brings CUDA's libraries, GPU or not.
 ARG EXTRAS=torch
 COPY . /src
 RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRAS}]"

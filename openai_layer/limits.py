@@ -11,7 +11,7 @@ from logprobe.contract import Backend, Job, Prompt, Readout, RequestError, TextP
 from logprobe.openai_layer.settings import Settings
 
 _LISTS = ("prompt", "candidates", "input")
-_SCHEMAS = ("tools", "response_format", "text")
+_SCHEMAS = ("tools", "response_format", "structured_outputs", "text")
 _CONTAINERS = {dict, list}
 
 

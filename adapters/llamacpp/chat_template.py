@@ -14,10 +14,30 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from logprobe.contract import RequestError
+from logprobe.contract import RequestError, Tokenizer
 from logprobe.contract.errors import first_sentence
 
 _RESERVED = ("add_generation_prompt", "continue_final_message", "messages")
+
+
+class TemplateTokenizer(Tokenizer):
+    """A tokenizer whose `chat_template` is rendered here."""
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        return render(
+            self.chat_template or "",
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables={**self.special_tokens, **variables},
+        )
 
 
 def render(

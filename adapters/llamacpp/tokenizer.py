@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import llama_cpp
 
-from logprobe.adapters.llamacpp.chat_template import render
+from logprobe.adapters.llamacpp.chat_template import TemplateTokenizer
 from logprobe.adapters.llamacpp.model import Model
-from logprobe.contract import LoadError, RequestError, Tokenizer
+from logprobe.contract import LoadError, RequestError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPACES = " \t\n\v\f\r"
@@ -18,7 +17,7 @@ _SPACES = " \t\n\v\f\r"
 _SAMPLE = "a"
 
 
-class GGUFTokenizer(Tokenizer):
+class GGUFTokenizer(TemplateTokenizer):
     """llama.cpp's tokenizer, which keeps no state and may be called from any thread."""
 
     def __init__(self, model: Model) -> None:
@@ -82,22 +81,6 @@ class GGUFTokenizer(Tokenizer):
             pieces.append(piece.removeprefix(b" ") if added else piece)
             added = self._adds_space and self._restarts and token in self._control_kinds
         return b"".join(pieces).decode(errors="replace")
-
-    def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        variables: Mapping[str, Any],
-    ) -> str:
-        return render(
-            self.chat_template or "",
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables={**self.special_tokens, **variables},
-        )
 
     def _spell(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace")

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from logprobe.adapters.llamacpp.chat_template import render
+from logprobe.adapters.llamacpp.chat_template import TemplateTokenizer
 from logprobe.adapters.remote.failures import reading
 from logprobe.adapters.remote.rows import check_ids
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import Tokenizer
 
 _GAP = -1
 """/tokenize passes numbers through, so this one separates the texts of a request."""
 
 
-class LlamaTokenizer(Tokenizer):
+class LlamaTokenizer(TemplateTokenizer):
     """`filler` is a token that is safe to force: a whole character that ends nothing."""
 
     def __init__(self, upstream: Upstream, props: Json, size: int) -> None:
@@ -41,22 +40,6 @@ class LlamaTokenizer(Tokenizer):
         with reading():
             url = f"{self._upstream.root}/detokenize"
             return str(self._upstream.call_blocking(url, {"tokens": list(ids)})["content"])
-
-    def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        variables: Mapping[str, Any],
-    ) -> str:
-        return render(
-            self.chat_template or "",
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables={**self.special_tokens, **variables},
-        )
 
     def _tokenize(self, content: Any, **options: bool) -> list[Any]:
         url = f"{self._upstream.root}/tokenize"

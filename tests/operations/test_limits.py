@@ -110,6 +110,9 @@ def test_a_large_schema_is_refused(toy):
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["a" * 1024]}}}
     refusal = Client(toy, max_schema_kb=1).refusal(CHAT, messages=HELLO, response_format=shape)
     assert refusal == (400, "response_format", "schema_too_large")
+    choices = {"choice": ["a" * 1024]}
+    refusal = Client(toy, max_schema_kb=1).refusal(CHAT, messages=HELLO, structured_outputs=choices)
+    assert refusal == (400, "structured_outputs", "schema_too_large")
 
 
 def test_a_body_of_no_stated_length_is_bounded_too(toy):

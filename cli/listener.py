@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import ipaddress
+import gc
 import json
 import logging
 import shlex
@@ -97,7 +98,13 @@ def run_server(
             for backend in set(backends.values()):
                 await backend.aclose()
 
-    asyncio.run(serve())
+    # Walking all the objects that loading leaves would stall some request for 0.3 s.
+    gc.collect()
+    gc.freeze()
+    try:
+        asyncio.run(serve())
+    finally:
+        gc.unfreeze()  # or native modules report leaks at exit
 
 
 def _greeting(url: str, backends: Mapping[str, Backend]) -> str:

@@ -68,7 +68,9 @@ def test_a_run_that_cannot_start_says_why(relay, fault, message):
 
 
 def test_a_server_that_stops_answering_ends_the_run(relay):
-    report = check(relay.plant(on_generation(hang)), timeout=0.5)
+    report = check(
+        relay.plant(lambda call: hang(call) if call.body else call.forward()), timeout=0.5
+    )
     assert report.exit_code == 2
     assert report.error == "The server left 3 requests in a row unanswered."
     assert len(relay.calls) == 4

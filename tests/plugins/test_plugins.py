@@ -20,7 +20,9 @@ from support.server import LOGPROBE, serve
 from support.wire import listening
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-BUILT_IN = "llama-server llamacpp lmdeploy ollama openai proxy sglang tgi torch vllm"
+BUILT_IN = (
+    "llama-server llamacpp lmdeploy ollama openai proxy sentence-transformers sglang tgi torch vllm"
+)
 
 _BROKEN = {
     "crashes": "raise RuntimeError('no luck')",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import ipaddress
 import gc
+import ipaddress
 import json
 import logging
 import shlex

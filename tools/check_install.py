@@ -49,9 +49,9 @@ def main(folder):
     run(*install, wheel, cwd=folder)
     require("torch" not in run(pip, "freeze", cwd=folder), "The base install brings torch.")
     run(logprobe, "check", "--list", cwd=folder)
-    for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+    for source in (f"{wheel}[torch]", f"git+{ROOT.as_uri()}"):
         run(pip, "uninstall", "--yes", "logprobe", cwd=folder)
-        run(*install, f"logprobe[torch] @ {source}", cwd=folder)
+        run(*install, source, cwd=folder)
         check_answers(logprobe, folder)
         print(f"Installed from {source}, logprobe serve answers.")
 

@@ -9,28 +9,17 @@ that no cache answers, and the best round counts. The workloads are those in ../
 
 import argparse
 import os
-import socket
-import subprocess
-import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
-import httpx
 import numpy as np
+from harness import peer, serve, time_server, workloads
 
 from logprobe.adapters.llamacpp.context import BATCH_ROWS, Compute, Context, Entry
 from logprobe.adapters.llamacpp.model import Model
 from logprobe.adapters.llamacpp.tokenizer import GGUFTokenizer
-
-ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT.parent / "shared/yardstick"), str(ROOT / "tests")]
-
-from time_server import run as time_server  # noqa: E402
-from workloads import WORKLOADS  # noqa: E402
-
-from support.server import serve  # noqa: E402
 
 
 def prompt_at_a_time(model, workload, threads):
@@ -52,31 +41,6 @@ def prompt_at_a_time(model, workload, threads):
         return {"seconds": time.perf_counter() - start, "mean_logprob": fmean(values)}
 
 
-@contextmanager
-def llama_server(program, file, threads, slots):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    options = ["-m", file, "--port", port, "-t", threads, "-np", slots, "-c", 512 * slots]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([program, *map(str, options)], **quiet) as process:
-        try:
-            while not _healthy(url):
-                if process.poll() is not None:
-                    sys.exit("llama-server did not start.")
-                time.sleep(0.1)
-            yield url
-        finally:
-            process.terminate()
-
-
-def _healthy(url):
-    try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
-        return False
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file")
@@ -89,17 +53,16 @@ def main():
     model = Model(Path(args.file))
     encode = GGUFTokenizer(model).encode
     for name in args.workloads:
-        workload = WORKLOADS[name](encode)
+        workload = workloads.WORKLOADS[name](encode)
         generates = name.startswith("generate")
         ours, theirs = [], []
         for _ in range(args.rounds):
             with serve(args.file, "--threads", args.threads) as url:
                 ours.append(time_server(f"{url}/v1", args.file, workload))
             if generates:
-                peer = llama_server(
-                    args.llama_server, args.file, args.threads, workload.concurrency
-                )
-                with peer as url:
+                slots = workload.concurrency
+                options = ["-m", args.file, "-t", args.threads, "-np", slots, "-c", 512 * slots]
+                with peer([args.llama_server, *options]) as url:
                     theirs.append(time_server(f"{url}/v1", args.file, workload))
         theirs = theirs or [prompt_at_a_time(model, workload, args.threads)]
         own, other = (min(runs, key=lambda run: run["seconds"]) for runs in (ours, theirs))

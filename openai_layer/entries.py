@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+import orjson
+
 from logprobe.contract import Generated, Readout, Rows, Started
 from logprobe.contract.likelihood import CandidateScore
 from logprobe.openai_layer.errors import Json
 
 T = TypeVar("T")
+_Map = dict[str, float] | orjson.Fragment
 
 
 @lru_cache(maxsize=1 << 16)
@@ -73,14 +76,20 @@ class LastPrompt:
     def __init__(self) -> None:
         self._rows = Rows.join([])
         self._pieces: Sequence[bytes] | None = None
-        self._maps: list[dict[str, float]] = []
+        self._maps: list[_Map] = []
+        self._written = 0  # of the maps, those that are JSON already
 
     def maps(
         self, rows: Rows, pieces: Sequence[bytes], readout: Readout, names: Spellings
-    ) -> list[dict[str, float]]:
+    ) -> list[_Map]:
         shared = _equal_rows(rows, self._rows) if pieces is self._pieces else 0
-        self._maps = self._maps[:shared] + _legacy_maps(rows[shared:], readout, names)
-        self._rows, self._pieces = rows, pieces
+        written = min(self._written, shared)
+        self._maps = [
+            *self._maps[:written],
+            *(orjson.Fragment(orjson.dumps(row)) for row in self._maps[written:shared]),
+            *_legacy_maps(rows[shared:], readout, names),
+        ]
+        self._rows, self._pieces, self._written = rows, pieces, shared
         return self._maps
 
 
@@ -101,7 +110,7 @@ def legacy_arrays(
     """The four arrays of a completion's `logprobs`. `origin` is where the event's offsets start."""
     names = Spellings(event.pieces, as_ids=as_ids)
     values: Sequence[float | None] = []
-    maps: Sequence[dict[str, float] | None] = []
+    maps: Sequence[_Map | None] = []
     if event.rows is not None:
         values = event.rows.logprobs.tolist()
         if isinstance(event, Started):

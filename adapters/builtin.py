@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from logprobe.adapters.embedding_backend import is_embedding_model, load_sentence_transformers
+from logprobe.adapters.huggingface.backend import load_torch
+from logprobe.adapters.huggingface.embeddings import is_embedding_model, load_sentence_transformers
 from logprobe.adapters.llamacpp import load_llamacpp
 from logprobe.adapters.registry import Plugin
 from logprobe.adapters.remote.plugins import is_url
-from logprobe.adapters.torch_backend import load_torch
 
 torch = Plugin(load=load_torch, summary="A transformers model, by hub id or folder. The default.")
 llamacpp = Plugin(

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from logprobe.adapters.image_prompts import ImageReader
-from logprobe.adapters.prompts import Encoded, PromptEncoder
-from logprobe.adapters.reply_parts import ReplyParts
-from logprobe.adapters.reply_text import Release, ReplyText
-from logprobe.adapters.shaping import Shape, Shaper
+from logprobe.adapters.chat.reply_parts import ReplyParts
+from logprobe.adapters.chat.shaping import Shape, Shaper
+from logprobe.adapters.text.image_prompts import ImageReader
+from logprobe.adapters.text.prompts import Encoded, PromptEncoder
+from logprobe.adapters.text.reply_text import Release, ReplyText
 from logprobe.contract import (
     Backend,
     ContextLengthError,

@@ -20,12 +20,12 @@ from functools import partial
 from pathlib import Path
 
 from logprobe.adapters import load_backend
-from logprobe.contract.seams import shared_length
-from logprobe.scoring.files import FileRun
-from logprobe.scoring.label_lists import read_labels
+from logprobe.contract.likelihood.seams import shared_length
+from logprobe.scoring.files.label_lists import read_labels
+from logprobe.scoring.files.score_file import FileRun
+from logprobe.scoring.files.source import Hints, open_source
 from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Classification, measure_rows
-from logprobe.scoring.source import Hints, open_source
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -11,12 +11,13 @@ from typing import Annotated
 
 import typer
 
-from logprobe.conformance import CannotRunError, Report, reports, terminal
+from logprobe.conformance import CannotRunError, Report
 from logprobe.conformance.catalog import select
-from logprobe.conformance.exchange import KEY_VARIABLE
 from logprobe.conformance.options import Precision, make_options
+from logprobe.conformance.reporting import reports, terminal
 from logprobe.conformance.rule import Profile
 from logprobe.conformance.runner import run
+from logprobe.conformance.wire.exchange import KEY_VARIABLE
 
 _STDOUT = Path("-")
 

@@ -9,7 +9,7 @@ import typer
 
 from logprobe.cli.check import exit_if_cannot_run, require_writable, write
 from logprobe.cli.console import console, set_up_logging, working
-from logprobe.conformance.recorder import record
+from logprobe.conformance.references.recorder import record
 
 
 def reference(

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from logprobe.adapters.ray_cluster import cluster, share
 from logprobe.adapters.registry import prepare
+from logprobe.adapters.replicas.cluster import cluster, share
 from logprobe.contract import Backend, LoadError
 
 Replicas = Annotated[
@@ -45,6 +45,6 @@ def load_replicas(
     load = prepare(model, rest.pop("backend", None), rest)
     with ExitStack() as resources:
         resources.enter_context(cluster(address))
-        from logprobe.adapters.ray_backend import RayBackend
+        from logprobe.adapters.replicas.backend import RayBackend
 
         return RayBackend(load, replicas, share(replicas, gpus=wants_gpus(options)), resources)

@@ -11,21 +11,21 @@ from typing import Annotated, Any
 
 import typer
 
-from logprobe.adapters.ray_cluster import cluster, share
 from logprobe.adapters.registry import prepare
 from logprobe.adapters.remote.plugins import is_url
+from logprobe.adapters.replicas.cluster import cluster, share
 from logprobe.cli.console import console, set_up_logging, working
 from logprobe.cli.model_options import MODEL_HELP, with_model_options
 from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, wants_gpus
 from logprobe.cli.score_progress import show_progress
 from logprobe.contract import Backend, RequestError
 from logprobe.contract.errors import OptionError
-from logprobe.scoring.files import FileRun, Measurer
-from logprobe.scoring.label_lists import read_labels, split_labels
+from logprobe.scoring.files.label_lists import read_labels, split_labels
+from logprobe.scoring.files.records import TEXT
+from logprobe.scoring.files.score_file import FileRun, Measurer
+from logprobe.scoring.files.source import Format, Hints, open_source
 from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Classification, Measure, Perplexity, measure_rows
-from logprobe.scoring.records import TEXT
-from logprobe.scoring.source import Format, Hints, open_source
 
 BAD_ROWS = 3
 """The exit status of a run that came to the end, but could not score every row."""

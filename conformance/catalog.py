@@ -18,7 +18,7 @@ from logprobe.conformance.signals import CannotRunError
 def all_rules() -> Mapping[str, Rule]:
     """Every rule that a module of `rules` defines, in the order of their ids."""
     found: dict[str, Rule] = {}
-    for module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
+    for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
         for value in vars(importlib.import_module(module.name)).values():
             for item in value if isinstance(value, tuple) else [value]:
                 if isinstance(item, Rule) and found.setdefault(item.id, item) is not item:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from logprobe.conformance.probe import Probe
-from logprobe.conformance.replies import Choice, Entry, Route
 from logprobe.conformance.signals import Violation, expect, expect_equal
+from logprobe.conformance.wire.replies import Choice, Entry, Route
 
 
 def same_values(probe: Probe, got: Entry, wanted: Entry, where: str) -> None:

@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from logprobe.conformance.reference import Reference, read_reference
+from logprobe.conformance.references.file import Reference, read_reference
 from logprobe.conformance.rule import Profile
 from logprobe.conformance.signals import CannotRunError
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from logprobe.conformance.client import Client
-from logprobe.conformance.exchange import JSON_TYPE, Exchange, Json, Request
 from logprobe.conformance.options import Options
-from logprobe.conformance.replies import Reply, Route
 from logprobe.conformance.rule import Profile
 from logprobe.conformance.signals import Violation
+from logprobe.conformance.wire.client import Client
+from logprobe.conformance.wire.exchange import JSON_TYPE, Exchange, Json, Request
+from logprobe.conformance.wire.replies import Reply, Route
 
 PROMPT = "The old lighthouse keeper opened the door and saw"
 QUESTION = "Tell me a story about a lighthouse keeper."

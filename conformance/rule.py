@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
-from logprobe.conformance.replies import Route
+from logprobe.conformance.wire.replies import Route
 
 if TYPE_CHECKING:
     from logprobe.conformance.probe import Probe

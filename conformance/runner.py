@@ -12,9 +12,6 @@ from operator import itemgetter
 from typing import Any, Unpack
 
 from logprobe.conformance.catalog import all_rules, matches, select
-from logprobe.conformance.client import Client, NoAnswer
-from logprobe.conformance.exchange import Request
-from logprobe.conformance.hosting import Target, hosted
 from logprobe.conformance.options import Arguments, Options, make_options
 from logprobe.conformance.probe import Probe, Server
 from logprobe.conformance.results import Outcome, Report, Result
@@ -26,6 +23,9 @@ from logprobe.conformance.signals import (
     Violation,
     printable,
 )
+from logprobe.conformance.wire.client import Client, NoAnswer
+from logprobe.conformance.wire.exchange import Request
+from logprobe.conformance.wire.hosting import Target, hosted
 
 UNREADABLE = "a reply in the documented shape"
 # What indexing into a reply of the wrong shape raises. Rules need not guard each step.

@@ -10,12 +10,12 @@ from typing import Unpack
 import pytest
 
 from logprobe.conformance.catalog import select
-from logprobe.conformance.hosting import Target
 from logprobe.conformance.options import Arguments, make_options
 from logprobe.conformance.results import Outcome
 from logprobe.conformance.rule import Level, Rule
 from logprobe.conformance.runner import Session, connect
 from logprobe.conformance.signals import CannotRunError
+from logprobe.conformance.wire.hosting import Target
 
 __all__ = ["rule_tests"]
 

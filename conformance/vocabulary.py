@@ -5,9 +5,9 @@ These are look-ups and not judgements, so every profile may use any tokenizer ro
 
 from __future__ import annotations
 
-from logprobe.conformance.exchange import Json
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.signals import Unsupported, Violation
+from logprobe.conformance.wire.exchange import Json
 
 PLAIN_IDS = range(66, 90)
 """Letters or signs in byte-level vocabularies, and ids that exist in every other."""

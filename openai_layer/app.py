@@ -10,19 +10,19 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 
 from logprobe.contract import Backend
-from logprobe.openai_layer.access import KeyCheck, RequestLog
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import EnvelopeRoute, no_such_route, wrong_method
-from logprobe.openai_layer.metrics import Metrics
-from logprobe.openai_layer.responses import ErrorReply
-from logprobe.openai_layer.routes_generation import add_generation_routes
-from logprobe.openai_layer.routes_llamacpp import add_llamacpp_routes
-from logprobe.openai_layer.routes_models import add_model_routes
-from logprobe.openai_layer.routes_page import add_page_routes
-from logprobe.openai_layer.routes_tokenizer import add_tokenizer_routes
+from logprobe.openai_layer.middleware.access import KeyCheck, RequestLog
+from logprobe.openai_layer.middleware.metrics import Metrics
+from logprobe.openai_layer.middleware.traffic import Admission, Traffic
+from logprobe.openai_layer.pipeline.supervised import supervise
+from logprobe.openai_layer.routes.generation import add_generation_routes
+from logprobe.openai_layer.routes.llamacpp import add_llamacpp_routes
+from logprobe.openai_layer.routes.models import add_model_routes
+from logprobe.openai_layer.routes.page import add_page_routes
+from logprobe.openai_layer.routes.tokenizer import add_tokenizer_routes
+from logprobe.openai_layer.schemas.replies import ErrorReply
 from logprobe.openai_layer.settings import Settings
-from logprobe.openai_layer.supervised import supervise
-from logprobe.openai_layer.traffic import Admission, Traffic
 
 
 def create_router(backends: Mapping[str, Backend], settings: Settings | None = None) -> APIRouter:

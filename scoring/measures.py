@@ -21,13 +21,13 @@ from logprobe.contract import (
     TextPrompt,
     UnsupportedError,
 )
-from logprobe.contract.likelihood import Normalize, likelihood
-from logprobe.contract.seams import PlainPrompt
-from logprobe.scoring.charsets import UNDECODED
+from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.contract.likelihood.seams import PlainPrompt
 from logprobe.scoring.errors import quoted
+from logprobe.scoring.files.charsets import UNDECODED
+from logprobe.scoring.files.records import TEXT, Number, matches
 from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.perplexity import TextScore, score_text
-from logprobe.scoring.records import TEXT, Number, matches
 from logprobe.scoring.template import LABELS, columns_in, fill
 
 T = TypeVar("T")

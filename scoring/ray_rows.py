@@ -1,4 +1,4 @@
-"""`measure_rows` on Ray Data. Import this inside `ray_cluster.cluster`."""
+"""`measure_rows` on Ray Data. Import this inside `replicas.cluster.cluster`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import ray.data
 from ray.exceptions import RayError
 
-from logprobe.adapters.ray_cluster import Failure
+from logprobe.adapters.replicas.cluster import Failure
 from logprobe.contract import Backend, LogprobeError, ModelError
 from logprobe.contract.errors import first_sentence
 from logprobe.scoring.loop import LoopThread

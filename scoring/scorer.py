@@ -20,11 +20,11 @@ from logprobe.contract import (
     TextPrompt,
 )
 from logprobe.contract.jobs import Image
-from logprobe.contract.likelihood import Normalize, likelihood
+from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.scoring.files.records import TEXT
 from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Perplexity, measure_rows
 from logprobe.scoring.perplexity import TextScore
-from logprobe.scoring.records import TEXT
 
 _ROLES = ("system", "user", "assistant")
 

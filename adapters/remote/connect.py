@@ -8,22 +8,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from logprobe.adapters.remote.dialects.llama_server import LlamaServer
+from logprobe.adapters.remote.dialects.lmdeploy import Lmdeploy
+from logprobe.adapters.remote.dialects.ollama import Ollama
+from logprobe.adapters.remote.dialects.openai import OpenAi
+from logprobe.adapters.remote.dialects.sglang import Sglang
+from logprobe.adapters.remote.dialects.text_dialect import TextDialect
+from logprobe.adapters.remote.dialects.tgi import Tgi
+from logprobe.adapters.remote.dialects.token_dialect import TokenDialect
+from logprobe.adapters.remote.dialects.vllm import Vllm
 from logprobe.adapters.remote.embeddings import EmbeddingProxy
 from logprobe.adapters.remote.failures import KeyRefusedError, NoRouteError, reading
 from logprobe.adapters.remote.identity import Choices
-from logprobe.adapters.remote.llama_server import LlamaServer
-from logprobe.adapters.remote.lmdeploy import Lmdeploy
-from logprobe.adapters.remote.ollama import Ollama
-from logprobe.adapters.remote.openai import OpenAi
-from logprobe.adapters.remote.sglang import Sglang
-from logprobe.adapters.remote.text_dialect import TextDialect
 from logprobe.adapters.remote.text_proxy import TextProxy
-from logprobe.adapters.remote.tgi import Tgi
-from logprobe.adapters.remote.token_dialect import TokenDialect
 from logprobe.adapters.remote.token_proxy import TokenProxy, probe_tokens
 from logprobe.adapters.remote.traits import ALL_SAMPLING, GREEDY, Traits
 from logprobe.adapters.remote.upstream import Upstream
-from logprobe.adapters.remote.vllm import Vllm
 from logprobe.adapters.token_backend import TokenBackend
 from logprobe.contract import Backend, LoadError, LogprobeError, RequestError
 from logprobe.contract.errors import OptionError, UpstreamError

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from logprobe.adapters.embedding_backend import OnlyEmbeds
+from logprobe.adapters.huggingface.embeddings import OnlyEmbeds
 from logprobe.adapters.remote.failures import nonsense, reading
 from logprobe.adapters.remote.identity import Choices, pick_model
 from logprobe.adapters.remote.upstream import Upstream

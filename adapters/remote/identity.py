@@ -47,7 +47,7 @@ def matching_tokenizer(
     require("tokenizer", "transformers", "jinja2")
     from transformers import AutoConfig, GenerationConfig
 
-    from logprobe.adapters.hf_tokenizer import load_tokenizer
+    from logprobe.adapters.huggingface.tokenizer import load_tokenizer
 
     name = choices.tokenizer or named
     config = _if_there(AutoConfig, name)

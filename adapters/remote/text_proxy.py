@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from logprobe.adapters.offsets import spell
+from logprobe.adapters.remote.dialects.text_dialect import Routes, TextDialect, Usage
 from logprobe.adapters.remote.failures import cut_off, nonsense, reading
 from logprobe.adapters.remote.merge import Places, merge
 from logprobe.adapters.remote.probing import PROMPT, Sample, Sampler
-from logprobe.adapters.remote.text_dialect import Routes, TextDialect, Usage
 from logprobe.adapters.remote.traits import Traits, effective, not_raw
 from logprobe.adapters.remote.transcript import Transcript, numbered
 from logprobe.adapters.remote.upstream import CONNECTIONS
+from logprobe.adapters.text.offsets import spell
 from logprobe.contract import (
     Backend,
     ChatPrompt,

@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect
 from logprobe.adapters.remote.failures import cut_off, nonsense, reading
 from logprobe.adapters.remote.merge import Places, merge
 from logprobe.adapters.remote.probing import PROMPT, Sample, probe_values, repeats_with_seed
 from logprobe.adapters.remote.rows import check_ids, to_rows
-from logprobe.adapters.remote.token_dialect import Burst, Scores, TokenDialect
 from logprobe.adapters.remote.traits import Traits, effective, not_raw
 from logprobe.contract import (
     ContextLengthError,
@@ -25,7 +25,7 @@ from logprobe.contract import (
     UnsupportedError,
 )
 from logprobe.contract.errors import UpstreamError
-from logprobe.contract.seams import shared_length
+from logprobe.contract.likelihood.seams import shared_length
 from logprobe.contract.shapes import ChoiceFormat
 
 _GREEDY = Sampling(temperature=0.0)

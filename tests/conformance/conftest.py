@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from logprobe.conformance.hosting import hosted
+from logprobe.conformance.wire.hosting import hosted
 from support.faults import toy_app
 from support.relay import Call, relay_to
 from support.toy import ToyTokenizer, toy_logprobs

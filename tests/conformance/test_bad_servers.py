@@ -7,7 +7,7 @@ import time
 import pytest
 
 from logprobe.conformance import CannotRunError, Outcome, check
-from logprobe.conformance.reports import summary
+from logprobe.conformance.reporting.reports import summary
 from logprobe.conformance.runner import UNREADABLE
 from support.relay import Answer
 

@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from logprobe.conformance.catalog import all_rules
-from logprobe.conformance.reports import rules_as_markdown
+from logprobe.conformance.reporting.reports import rules_as_markdown
 from logprobe.conformance.rule import Source
 
 PAGE = Path(__file__).parents[2] / "docs" / "conformance.md"

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from logprobe.cli.main import app
 from logprobe.conformance import Outcome, check
-from logprobe.conformance.reference import read_reference
+from logprobe.conformance.references.file import read_reference
 from support.models import SMOL
 
 SAVED = Path(__file__).with_name("samples") / "smollm2-135m.v1.json"

@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 
 from logprobe.adapters import TokenBackend
-from logprobe.adapters.image_files import decode
-from logprobe.adapters.image_prompts import ImageReader, Prepared
+from logprobe.adapters.huggingface.image_files import decode
+from logprobe.adapters.text.image_prompts import ImageReader, Prepared
 from logprobe.engine_local import Engine, EngineModel
 from logprobe.engine_local.runner import Runner
 from logprobe.engine_local.tree import tree_keys

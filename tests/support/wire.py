@@ -11,7 +11,8 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from logprobe.contract import Backend, Capabilities, Finished, Rows, Started
-from logprobe.openai_layer import Settings, create_app, responses
+from logprobe.openai_layer import Settings, create_app
+from logprobe.openai_layer.schemas import replies
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,7 +29,7 @@ def payloads(response):
 
 def error_of(response):
     """(status, param, code) of a reply that must be the error envelope."""
-    error = responses.ErrorReply.model_validate_json(response.content).error
+    error = replies.ErrorReply.model_validate_json(response.content).error
     return response.status_code, error.param, error.code
 
 
@@ -40,7 +41,7 @@ class Client(TestClient):
     def whole(self, route, **body):
         response = self.post(route, json=body)
         assert response.status_code == 200, response.text
-        schema = responses.ChatCompletion if route == CHAT else responses.Completion
+        schema = replies.ChatCompletion if route == CHAT else replies.Completion
         schema.model_validate_json(response.content)
         return response.json()
 
@@ -48,7 +49,7 @@ class Client(TestClient):
         *chunks, last = payloads(self.post(route, json=body | {"stream": True}))
         assert last == "[DONE]"
         for chunk in chunks:
-            (responses.ChatChunk if route == CHAT else responses.Completion).model_validate(chunk)
+            (replies.ChatChunk if route == CHAT else replies.Completion).model_validate(chunk)
         return chunks
 
     def choice(self, route, **body):

@@ -1,0 +1,1 @@
+"""Models from the Hugging Face libraries: tokenizers, images, embeddings and the torch backend."""

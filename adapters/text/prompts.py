@@ -1,0 +1,135 @@
+"""From a prompt to the ids that the model sees."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from logprobe.adapters.chat.style import ChatStyle, template_input
+from logprobe.adapters.text.image_prompts import ImageReader, Prepared
+from logprobe.adapters.text.offsets import align, spell
+from logprobe.contract import (
+    ChatPrompt,
+    Prompt,
+    TextPrompt,
+    Tokenizer,
+    TokenPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.jobs import images_of
+from logprobe.contract.token_model import PlacedImage
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`text` is what `echo` repeats. The first `before` and last `after` ids were added to it."""
+
+    ids: list[int]
+    text: str = ""
+    before: int = 0
+    after: int = 0
+    images: tuple[PlacedImage, ...] = ()
+
+
+class PromptEncoder:
+    """Applies the rules on special tokens, which are the same for every tokenizer."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        images: ImageReader | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        self._images = images
+        self._context_length = context_length
+        self._tokenizer = tokenizer
+        self.style = ChatStyle.of(tokenizer)
+        longest_first = sorted(tokenizer.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, prompt: Prompt) -> Encoded:
+        if not (files := images_of(prompt)):
+            return self._encode(prompt, ())
+        if self._images is None:
+            raise UnsupportedError("This model does not take images.", param="prompt")
+        images = self._images.read(files, self._context_length)
+        encoded = self._encode(prompt, images)
+        return replace(encoded, images=self._images.place(encoded.ids, images))
+
+    def _encode(self, prompt: Prompt, images: Sequence[Prepared]) -> Encoded:
+        tokenizer = self._tokenizer
+        if isinstance(prompt, TokenPrompt):
+            data = b"".join([tokenizer.pieces[token] for token in prompt.ids])
+            return Encoded(list(prompt.ids), data.decode(errors="replace"))
+        if isinstance(prompt, TextPrompt):
+            text, ids = prompt.text, tokenizer.encode(prompt.text)
+        else:
+            text, ids = "", self._encode_chat(prompt, images)
+        if not prompt.add_special_tokens:
+            return Encoded(ids, text)
+        prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids)
+        if ids[: len(prefix)] == prefix:
+            prefix = []  # a BOS is never doubled
+        return Encoded(prefix + ids + suffix, text, len(prefix), len(suffix))
+
+    def offsets(self, prompt: Prompt, encoded: Encoded) -> list[int]:
+        """Where each token starts in `encoded.text`."""
+        if isinstance(prompt, ChatPrompt):
+            return []
+        own = encoded.ids[encoded.before : len(encoded.ids) - encoded.after]
+        pieces = [self._tokenizer.pieces[token] for token in own]
+        starts = spell(pieces)[1] if isinstance(prompt, TokenPrompt) else align(pieces, prompt.text)
+        return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
+
+    def _encode_chat(self, prompt: ChatPrompt, images: Sequence[Prepared]) -> list[int]:
+        shown = template_input(prompt, self.style)
+        rendered = self._render(prompt, *shown)
+        if prompt.allow_special_tokens:
+            return self._tokenizer.encode(self._expand(rendered, images))
+        # Control tokens that the user typed are swapped for characters that occur nowhere else,
+        # so that those left after the template are the template's own.
+        used = set(rendered)
+        unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in used)
+        stand_ins: dict[str, str] = {}
+
+        def hide(match: re.Match[str]) -> str:
+            if match[0] not in stand_ins:
+                stand_ins[match[0]] = next(unused)
+            return stand_ins[match[0]]
+
+        hidden = _map_strings(shown, lambda text: self._control.sub(hide, text))
+        if not stand_ins:
+            return self._tokenizer.encode(self._expand(rendered, images))
+        restore = {ord(stand_in): spelling for spelling, stand_in in stand_ins.items()}
+        parts = self._control.split(self._expand(self._render(prompt, *hidden), images))
+        return self._tokenizer.encode_parts(
+            [
+                self._tokenizer.controls[part] if index % 2 else part.translate(restore)
+                for index, part in enumerate(parts)
+                if part
+            ]
+        )
+
+    def _expand(self, rendered: str, images: Sequence[Prepared]) -> str:
+        return self._images.expand(rendered, images) if self._images and images else rendered
+
+    def _render(self, prompt: ChatPrompt, messages: list[Any], tools: list[Any]) -> str:
+        return self._tokenizer.render_chat(
+            messages,
+            add_generation_prompt=prompt.add_generation_prompt,
+            continue_final_message=prompt.continue_final_message,
+            variables={**prompt.chat_template_kwargs, **({"tools": tools} if tools else {})},
+        )
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value

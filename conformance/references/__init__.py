@@ -1,0 +1,1 @@
+"""Scores recorded with plain transformers, which a server is compared with."""

@@ -1,0 +1,1 @@
+"""A run's results, for a terminal or a file."""

@@ -1,0 +1,1 @@
+"""Rules on features beyond plain scoring, such as tools, images and likelihood."""

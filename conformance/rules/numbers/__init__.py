@@ -1,0 +1,1 @@
+"""Rules on the values that a server reports."""

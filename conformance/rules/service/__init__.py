@@ -1,0 +1,1 @@
+"""Rules on the server as a service: discovery, errors, usage and load."""

@@ -1,0 +1,1 @@
+"""Rules on tokens, text and offsets, and on how they line up."""

@@ -1,0 +1,1 @@
+"""Talking to the server that is judged: requests, and replies read into one shape."""

@@ -1,0 +1,246 @@
+"""How likely each of several answers is, on any backend that can score a prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import numpy as np
+
+from logprobe.contract.backend import Backend
+from logprobe.contract.errors import ModelError, RequestError, UnsupportedError
+from logprobe.contract.events import Finished, Started
+from logprobe.contract.jobs import Job, Prompt, Readout, TextPrompt, TokenPrompt, images_of
+from logprobe.contract.likelihood.seams import Candidate, join, shared_length
+from logprobe.contract.rows import ZERO_PROBABILITY, Rows
+
+Normalize = Literal["none", "tokens", "bytes"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateScore:
+    """`logprob` is the sum over `rows`, whose last tokens, worth `end_logprob`, close the turn."""
+
+    index: int
+    text: str
+    logprob: float
+    end_logprob: float | None
+    probability: float
+    """The share among the candidates, after `normalize`."""
+    is_greedy: bool
+    rows: Rows
+    pieces: Sequence[bytes]
+    """Each token's own bytes, by id."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likelihood:
+    """`total_logprob` is the log of the mass that the candidates hold together.
+
+    `prompt_tokens` counts the context once, and every candidate's scored tokens.
+    """
+
+    candidates: tuple[CandidateScore, ...]
+    best: int
+    total_logprob: float
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What came back for one candidate. The last `ending` tokens close the turn."""
+
+    started: Started
+    finished: Finished
+    ending: int = 0
+
+
+async def likelihood(
+    backend: Backend,
+    context: Prompt,
+    candidates: Sequence[Candidate],
+    *,
+    end_of_turn: bool = True,
+    normalize: Normalize = "none",
+    k: int = 0,
+    cache_salt: str | None = None,
+) -> Likelihood:
+    """Scores each candidate, a text or ids, as what follows `context`, with `k` alternatives.
+
+    After messages a candidate is the assistant's reply, or the rest of a last message of the
+    assistant's, and `end_of_turn` scores the token that closes it too. Raises `RequestError`.
+    """
+    # One alternative at least, since not every backend knows ranks, and `is_greedy` needs them.
+    job = Job(prompt=context, max_tokens=0, prompt_logprobs=Readout(k or 1), cache_salt=cache_salt)
+    _check(backend, job, candidates, normalize)
+    try:
+        seam, runs = await _by_ids(backend, job, candidates, end_of_turn)
+    except _NoIdsError:
+        seam, runs = await _by_texts(backend, job, candidates)
+    scores = [
+        _score(backend, index, candidate, run, seam, k)
+        for index, (candidate, run) in enumerate(zip(candidates, runs, strict=True))
+    ]
+    shares = _shares(scores, candidates, normalize)
+    return Likelihood(
+        candidates=tuple(replace(s, probability=p) for s, p in zip(scores, shares, strict=True)),
+        best=shares.index(max(shares)),
+        total_logprob=_total(scores, backend.capabilities.token_ids),
+        prompt_tokens=seam + sum(len(score.rows) for score in scores),
+        cached_tokens=min(seam, *(run.finished.cached_tokens for run in runs)),
+    )
+
+
+class _NoIdsError(Exception):
+    """The backend scores texts, but does not tokenise them on request."""
+
+
+def _check(backend: Backend, job: Job, candidates: Sequence[Candidate], normalize: str) -> None:
+    if normalize not in get_args(Normalize):
+        message = f"'normalize' is none, tokens or bytes, not '{normalize}'."
+        raise RequestError(message, param="normalize")
+    if isinstance(candidates, str) or not len(candidates):
+        raise RequestError("'candidates' must list at least one answer.", param="candidates")
+    backend.capabilities.check(job)
+    for index, candidate in enumerate(candidates):
+        if not len(candidate):
+            raise RequestError(f"Candidate {index} is empty.", param=f"candidates[{index}]")
+        if not isinstance(candidate, str):
+            backend.capabilities.check_ids(candidate, f"candidates[{index}]")
+
+
+async def _by_ids(
+    backend: Backend, job: Job, candidates: Sequence[Candidate], end_of_turn: bool
+) -> tuple[int, list[_Run]]:
+    if not (backend.capabilities.token_ids and backend.capabilities.completions):
+        raise _NoIdsError
+    try:
+        own, joints = await join(backend, job.prompt, candidates, end_of_turn=end_of_turn)
+    except UnsupportedError as error:
+        if error.param == "model":
+            raise _NoIdsError from error
+        raise
+    seam = _seam(own, [joint.ids for joint in joints])
+    images = images_of(job.prompt)
+    jobs = [replace(job, prompt=TokenPrompt(j.ids, images), score_from=seam) for j in joints]
+    runs = await _run(backend, jobs)
+    if any(tuple(run.started.ids) != j.ids for run, j in zip(runs, joints, strict=True)):
+        raise ModelError("The model scored other tokens than it was given.")
+    return seam, [replace(run, ending=j.ending) for run, j in zip(runs, joints, strict=True)]
+
+
+async def _by_texts(
+    backend: Backend, job: Job, candidates: Sequence[Candidate]
+) -> tuple[int, list[_Run]]:
+    """Scores the context alone too, to see how it is tokenised."""
+    context, texts = job.prompt, [c for c in candidates if isinstance(c, str)]
+    if not isinstance(context, TextPrompt) or len(texts) < len(candidates):
+        raise UnsupportedError(
+            "This model does not expose its tokenizer, so it takes only a text 'prompt' and text "
+            "candidates.",
+            param="candidates" if isinstance(context, TextPrompt) else "prompt",
+        )
+    prompts = [replace(context, text=context.text + text) for text in ("", *texts)]
+    runs = await _run(backend, [replace(job, prompt=prompt) for prompt in prompts])
+    own, *joints = ([run.started.pieces[token] for token in run.started.ids] for run in runs)
+    return _seam(own, joints), runs[1:]
+
+
+def _seam(own: Sequence[object], joints: Sequence[Sequence[object]]) -> int:
+    """All candidates are scored from one place, or their scores could not be compared."""
+    seam = min(shared_length(own, joint) for joint in joints)
+    if seam == 0:
+        raise RequestError(
+            "The context must keep at least one token of its own before every candidate, since "
+            "a first token has no probability.",
+            param="prompt",
+        )
+    for index, joint in enumerate(joints):
+        if shared_length(own, joint) == len(joint):
+            message = f"Candidate {index} adds no token to the context."
+            raise RequestError(message, param=f"candidates[{index}]")
+    return seam
+
+
+async def _run(backend: Backend, jobs: Sequence[Job]) -> list[_Run]:
+    async with aclosing(backend.run(jobs)) as source:
+        events = [event async for event in source]
+    starts = {event.job: event for event in events if isinstance(event, Started)}
+    ends = {event.job: event for event in events if isinstance(event, Finished)}
+    if not starts.keys() == ends.keys() == set(range(len(jobs))):
+        raise ModelError("The model did not score every candidate.")
+    return [_Run(starts[index], ends[index]) for index in range(len(jobs))]
+
+
+def _score(
+    backend: Backend, index: int, candidate: Candidate, run: _Run, seam: int, k: int
+) -> CandidateScore:
+    started, count = run.started, len(run.started.ids) - seam
+    if (
+        started.rows is None
+        or list(started.scored[-count:]) != list(range(seam, seam + count))
+        or started.rows.ids[-count:].tolist() != list(started.ids[seam:])
+        or started.rows.top_ids.shape[1] != (k or 1)
+    ):
+        raise ModelError(f"The model did not score every token of candidate {index}.")
+    rows = started.rows[-count:]
+    if backend.capabilities.floor_is_unmeasured and rows.logprobs.min() <= ZERO_PROBABILITY:
+        raise ModelError(f"The model did not measure every token of candidate {index}.")
+    values = rows.logprobs.astype(np.float64)
+    return CandidateScore(
+        index=index,
+        text=_bytes(candidate, started.pieces).decode(errors="replace"),
+        logprob=ZERO_PROBABILITY if _is_impossible(rows) else float(values.sum()),
+        end_logprob=float(values[-run.ending :].sum()) if run.ending else None,
+        probability=0.0,
+        is_greedy=bool((rows.logprobs >= rows.top_logprobs[:, 0]).all()),
+        rows=replace(
+            rows,
+            top_ids=rows.top_ids[:, :k],
+            top_logprobs=rows.top_logprobs[:, :k],
+            top_ranks=rows.top_ranks[:, :k],
+        ),
+        pieces=started.pieces,
+    )
+
+
+def _bytes(candidate: Candidate, pieces: Sequence[bytes]) -> bytes:
+    if isinstance(candidate, str):
+        return candidate.encode()
+    return b"".join(pieces[token] for token in candidate)
+
+
+def _is_impossible(rows: Rows) -> bool:
+    return bool(rows.logprobs.min() <= ZERO_PROBABILITY)
+
+
+def _shares(
+    scores: Sequence[CandidateScore], candidates: Sequence[Candidate], normalize: Normalize
+) -> list[float]:
+    values = np.array([-np.inf if _is_impossible(s.rows) else s.logprob for s in scores])
+    if normalize == "tokens":
+        values /= [len(score.rows) for score in scores]
+    elif normalize == "bytes":
+        pairs = zip(candidates, scores, strict=True)
+        values /= [max(1, len(_bytes(candidate, score.pieces))) for candidate, score in pairs]
+    if np.isinf(values).all():
+        return [0.0] * len(scores)
+    return [float(share) for share in np.exp(values - np.logaddexp.reduce(values))]
+
+
+def _total(scores: Sequence[CandidateScore], own_ids: bool) -> float:
+    """A candidate that extends another lies within that one's mass, and is not counted again."""
+
+    def tokens(score: CandidateScore) -> list[int] | list[bytes]:
+        ids: list[int] = score.rows.ids.tolist()
+        return ids if own_ids else [score.pieces[token] for token in ids]
+
+    counted: list[CandidateScore] = []
+    for score in sorted(scores, key=tokens):  # so that extensions follow what they extend
+        if not counted or tokens(score)[: len(counted[-1].rows)] != tokens(counted[-1]):
+            counted.append(score)
+    possible = [score.logprob for score in counted if not _is_impossible(score.rows)]
+    return min(0.0, float(np.logaddexp.reduce(possible))) if possible else ZERO_PROBABILITY

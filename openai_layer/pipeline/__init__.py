@@ -1,0 +1,1 @@
+"""From a request to jobs, and from their events to JSON or a stream."""

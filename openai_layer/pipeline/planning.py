@@ -1,0 +1,248 @@
+"""From a valid request to jobs that its model can serve in full, or to a refusal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from logprobe.contract import (
+    Job,
+    Prompt,
+    Readout,
+    RequestError,
+    Sampling,
+    TextPrompt,
+    TokenPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.shapes import Format
+from logprobe.openai_layer.catalog import Model
+from logprobe.openai_layer.errors import renaming
+from logprobe.openai_layer.middleware.limits import check_choices
+from logprobe.openai_layer.schemas.messages import Files
+from logprobe.openai_layer.schemas.requests import (
+    INT64_MAX,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+)
+from logprobe.openai_layer.schemas.tools import chosen
+
+_NAMED_TOKENS = 256
+_TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One job for each choice, in the order of their indexes.
+
+    `logprobs` and `prompt_logprobs` are what the reply's fields of those names show. A job's
+    prompt rows can be wider than either, since `echo` shows the same rows under `logprobs`.
+    """
+
+    model: Model
+    jobs: Sequence[Job]
+    names: Mapping[str, str]
+    """The request's name for each contract field that it calls something else."""
+    logprobs: Readout | None
+    prompt_logprobs: Readout | None
+
+
+def plan_completion(request: CompletionRequest, model: Model) -> Plan:
+    if request.best_of not in (None, request.n):
+        raise UnsupportedError("This server supports 'best_of' only equal to 'n'.", param="best_of")
+    k_name = "logprobs" if request.n_probs is None else "n_probs"
+    logprobs = _readout(getattr(request, k_name), k_name, request, model)
+    prompt_logprobs = _readout(request.prompt_logprobs, "prompt_logprobs", request, model)
+    names = {"logprobs": k_name, "format": _format_name(request)}
+    prompt_rows = prompt_logprobs
+    if request.echo and logprobs and (prompt_rows is None or prompt_rows.k < logprobs.k):
+        prompt_rows, names["prompt_logprobs"] = logprobs, k_name
+    sampling = _sampling(request)
+    firsts = [
+        Job(
+            prompt=prompt,
+            max_tokens=request.max_tokens,
+            sampling=sampling,
+            stop=_stop(request),
+            logprobs=logprobs,
+            prompt_logprobs=prompt_rows,
+            echo=request.echo and logprobs is not None,
+            cache_salt=request.cache_salt,
+            format=_format(request),
+        )
+        for prompt in _prompts(request)
+    ]
+    jobs = _choices(firsts, request, model, names)
+    return Plan(
+        model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
+    )
+
+
+def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
+    if request.top_logprobs is not None and not request.logprobs:
+        raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
+    k_name = "logprobs" if request.top_logprobs is None else "top_logprobs"
+    k = (request.top_logprobs or 0) if request.logprobs else None
+    logprobs = _readout(k, k_name, request, model)
+    prompt_logprobs = _readout(request.prompt_logprobs, "prompt_logprobs", request, model)
+    limit_name = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
+    names = {"prompt": "messages", "logprobs": k_name, "max_tokens": limit_name}
+    if request.echo and prompt_logprobs is None:
+        prompt_logprobs, names["prompt_logprobs"] = logprobs, "logprobs"
+    prompt = request.chat_prompt(request.messages, files)
+    names["format"] = _format_name(request)
+    for index, tool in enumerate(prompt.tools):
+        names[f"tools.{tool.name}"] = f"tools[{index}].function.parameters"
+    first = Job(
+        prompt=prompt,
+        max_tokens=getattr(request, limit_name),
+        sampling=_sampling(request),
+        stop=_stop(request),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        cache_salt=request.cache_salt,
+        format=_format(request),
+        tool_choice=chosen(prompt.tools, request.tool_choice, request.parallel_tool_calls),
+    )
+    if request.max_tokens is not None and request.max_completion_tokens is not None:
+        raise RequestError(
+            "Send 'max_tokens' or 'max_completion_tokens', not both.",
+            param="max_tokens",
+            code="invalid_parameter_combination",
+        )
+    if first.max_tokens == 0 and prompt_logprobs is None:
+        raise RequestError(
+            f"'{limit_name}' can be 0 only with 'prompt_logprobs'.",
+            param=limit_name,
+            code="integer_below_min_value",
+        )
+    jobs = _choices([first], request, model, names)
+    return Plan(
+        model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
+    )
+
+
+def _prompts(request: CompletionRequest) -> list[Prompt]:
+    sent = request.prompt
+    single = isinstance(sent, str) or isinstance(sent[0], int)
+    items = cast("list[str | list[int]]", [sent] if single else sent)
+    special = request.add_special_tokens
+    return [TextPrompt(p, special) if isinstance(p, str) else TokenPrompt(tuple(p)) for p in items]
+
+
+def _stop(request: GenerationRequest) -> tuple[str, ...]:
+    return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+
+
+def _format(request: GenerationRequest) -> Format | None:
+    ours = request.response_format.to_format() if request.response_format else None
+    if request.structured_outputs is None:
+        return ours
+    if ours is not None:
+        raise RequestError(
+            "Send 'response_format' or 'structured_outputs', not both.",
+            param="structured_outputs",
+            code="invalid_parameter_combination",
+        )
+    return request.structured_outputs.to_format()
+
+
+def _format_name(request: GenerationRequest) -> str:
+    return "response_format" if request.structured_outputs is None else "structured_outputs"
+
+
+def alternatives(k: int, name: str, model: Model) -> int:
+    """How many alternatives the field `name` asks for, if the operator allows as many."""
+    if k == -1:
+        if (size := model.backend.capabilities.vocab_size) is None:
+            raise UnsupportedError("This model cannot report its whole vocabulary.", param=name)
+        k = size
+    cap = model.settings.max_logprobs
+    if 0 <= cap < k:
+        raise RequestError(
+            f"'{name}' asks for {k} alternatives, and this server's --max-logprobs is {cap}.",
+            param=name,
+            code="integer_above_max_value",
+        )
+    return k
+
+
+def _readout(k: int | None, name: str, request: GenerationRequest, model: Model) -> Readout | None:
+    if k is None:
+        return None
+    k, cap = alternatives(k, name, model), model.settings.max_logprobs
+    named = tuple(dict.fromkeys(request.logprob_token_ids))
+    if cap >= 0 and len(named) > (most := max(cap, _NAMED_TOKENS)):
+        raise RequestError(
+            f"'logprob_token_ids' takes at most {most} tokens, not {len(named)}.",
+            param="logprob_token_ids",
+            code="array_above_max_length",
+        )
+    return Readout(0 if named else k, named, request.logprobs_mode)
+
+
+def _sampling(request: GenerationRequest) -> Sampling:
+    # OpenAI reports this mistake before one in logit_bias.
+    if request.stream_options is not None and not request.stream:
+        raise RequestError("'stream_options' needs 'stream' to be true.", param="stream_options")
+    for token, bias in request.logit_bias.items():
+        if not _TOKEN_ID.fullmatch(token):
+            message = f"The keys of 'logit_bias' are token ids, and '{token[:40]}' is not one."
+            raise RequestError(message, param="logit_bias")
+        if abs(bias) > 100:
+            raise RequestError(f"A bias runs from -100 to 100, not {bias:g}.", param="logit_bias")
+    return Sampling(
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=max(request.top_k, 0),
+        min_p=request.min_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
+        min_tokens=request.min_tokens,
+        ignore_eos=request.ignore_eos,
+        stop_token_ids=tuple(request.stop_token_ids),
+        seed=request.seed,
+    )
+
+
+def _choices(
+    firsts: Sequence[Job], request: GenerationRequest, model: Model, names: Mapping[str, str]
+) -> list[Job]:
+    """Checks each prompt's first job, and adds its siblings, which differ only in their seeds."""
+    check_choices(len(firsts) * request.n, "n", model.settings)
+    capabilities, job = model.backend.capabilities, firsts[0]
+    if request.logprob_token_ids and job.logprobs is None and job.prompt_logprobs is None:
+        raise RequestError(
+            "'logprob_token_ids' needs 'logprobs' or 'prompt_logprobs'.", param="logprob_token_ids"
+        )
+    if job.max_tokens is not None and request.min_tokens > job.max_tokens:
+        raise RequestError(
+            f"'min_tokens' is {request.min_tokens}, above the limit of {job.max_tokens} tokens.",
+            param="min_tokens",
+            code="invalid_parameter_combination",
+        )
+    for name, needs_ids in (
+        ("return_token_ids", request.return_token_ids),
+        ("return_tokens_as_token_ids", request.return_tokens_as_token_ids),
+        ("prompt_logprobs", request.prompt_logprobs is not None and capabilities.prompt_logprobs),
+    ):
+        if needs_ids and not capabilities.token_ids:
+            raise UnsupportedError("This model does not report token ids.", param=name)
+    with renaming(names):
+        for job in firsts:
+            capabilities.check(job)
+    return [_sibling(job, j) for job in firsts for j in range(request.n)]
+
+
+def _sibling(job: Job, j: int) -> Job:
+    if j == 0 or job.sampling.seed is None:
+        return job
+    seed = job.sampling.seed + j
+    if seed > INT64_MAX:
+        seed -= 2**64
+    return replace(job, sampling=replace(job.sampling, seed=seed))

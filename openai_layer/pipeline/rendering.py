@@ -1,0 +1,117 @@
+"""What every reply format shares. A whole reply is a fold over the chunks that a stream sends."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import orjson
+
+from logprobe.contract import Event, Finished, Generated, Started
+from logprobe.openai_layer.errors import Json
+from logprobe.openai_layer.pipeline.planning import Plan
+from logprobe.openai_layer.schemas.requests import GenerationRequest
+
+
+def sse(payload: Json) -> bytes:
+    return b"data: " + orjson.dumps(payload) + b"\n\n"
+
+
+def call_id() -> str:
+    return "call_" + secrets.token_hex(12)
+
+
+def token_list(ids: Sequence[int]) -> list[int]:
+    """A backend may hold ids in an array, or as numpy's integers."""
+    return list(map(int, ids))
+
+
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+class Renderer(ABC):
+    """Turns the events of one request into bytes, by `whole` or by `stream` and `stream_end`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    usage_is_nullable: ClassVar[bool]
+    """Whether OpenAI's schema lets the chunks before the last say `usage: null`."""
+
+    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
+        self.plan = plan
+        self.streams = request.stream
+        self.with_ids = request.return_token_ids
+        self.as_ids = request.return_tokens_as_token_ids
+        self._n = request.n
+        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._id = self.id_prefix + secrets.token_hex(12)
+        self._created = int(time.time())
+        self._finished: dict[int, Finished] = {}
+
+    @abstractmethod
+    def started(self, event: Started) -> Iterable[Json]:
+        """Chunks, each with `choices` and any fields of the format's own."""
+
+    @abstractmethod
+    def generated(self, event: Generated) -> Iterable[Json]:
+        """As `started`."""
+
+    @abstractmethod
+    def finished(self, event: Finished) -> Iterable[Json]:
+        """As `started`."""
+
+    @abstractmethod
+    def fold(self, chunks: Iterable[Json]) -> Json:
+        """Joins all the chunks into a whole reply's `choices` and fields of the format's own."""
+
+    def whole(self, events: Iterable[Event]) -> bytes:
+        body = self.fold(chunk for event in events for chunk in self._chunks(event))
+        return orjson.dumps(self._head(self.whole_object) | body | {"usage": self._usage()})
+
+    def stream(self, event: Event) -> bytes:
+        head = self._head(self.chunk_object)
+        tail = {"usage": None} if self._streams_usage and self.usage_is_nullable else {}
+        return b"".join(sse(head | chunk | tail) for chunk in self._chunks(event))
+
+    def stream_end(self) -> bytes:
+        last = self._head(self.chunk_object) | {"choices": [], "usage": self._usage()}
+        return (sse(last) if self._streams_usage else b"") + b"data: [DONE]\n\n"
+
+    def stream_failure(self, envelope: Json) -> bytes:
+        """Ends a stream that has begun."""
+        return sse(envelope)
+
+    def _chunks(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Started):
+            yield from self.started(event)
+        elif isinstance(event, Generated):
+            yield from self.generated(event)
+        else:
+            self._finished[event.job] = event
+            yield from self.finished(event)
+
+    def _head(self, kind: str) -> Json:
+        name = self.plan.model.name
+        return {"id": self._id, "object": kind, "created": self._created, "model": name}
+
+    def _usage(self) -> Json:
+        ends = [self._finished[job] for job in range(len(self.plan.jobs))]
+        prompts = [ends[start : start + self._n] for start in range(0, len(ends), self._n)]
+        prompt_tokens = sum(siblings[0].prompt_tokens for siblings in prompts)
+        completion_tokens = sum(end.completion_tokens for end in ends)
+        # One sibling computes the prompt and the others find it cached, which saved nothing.
+        cached = sum(min(end.cached_tokens for end in siblings) for siblings in prompts)
+        counts = usage(prompt_tokens, completion_tokens, cached)
+        if reasoning := sum(end.reasoning_tokens for end in ends):
+            counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return counts

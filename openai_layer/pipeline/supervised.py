@@ -1,0 +1,54 @@
+"""Every route's way to a backend: within the limit on a reply's size, and counted."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, cast
+
+from logprobe.contract import Backend, Event, Finished, Job, Started
+from logprobe.openai_layer.middleware.limits import check_entries, too_many_entries
+from logprobe.openai_layer.middleware.metrics import Metrics, ModelMeter
+from logprobe.openai_layer.settings import Settings
+
+
+def supervise(
+    backends: Mapping[str, Backend], settings: Settings, metrics: Metrics
+) -> dict[str, Backend]:
+    """Names that shared a backend still do, and it is counted under the first of them."""
+    wrapped: dict[int, _Supervised] = {}
+    for name, backend in backends.items():
+        if id(backend) not in wrapped:
+            wrapped[id(backend)] = _Supervised(backend, settings, metrics.watch(name, backend))
+    return {name: cast(Backend, wrapped[id(backend)]) for name, backend in backends.items()}
+
+
+class _Supervised:
+    """Not a subclass of `Backend`, whose defaults would hide the backend's own methods."""
+
+    def __init__(self, backend: Backend, settings: Settings, meter: ModelMeter) -> None:
+        self._backend = backend
+        self._settings = settings
+        self._meter = meter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+        began: float | None = time.perf_counter()
+        await check_entries(jobs, self._backend, self._settings)
+        left = self._settings.max_entries
+        async with aclosing(self._backend.run(jobs)) as events:
+            async for event in events:
+                if began is not None:
+                    self._meter.first_output.observe(time.perf_counter() - began)
+                    began = None
+                if isinstance(event, Finished):
+                    self._meter.count(event)
+                elif event.rows is not None:
+                    left -= len(event.rows) + event.rows.top_ids.size
+                    if left < 0:
+                        param = "prompt_logprobs" if isinstance(event, Started) else "logprobs"
+                        raise too_many_entries(self._settings, param)
+                yield event

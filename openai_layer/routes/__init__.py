@@ -1,0 +1,1 @@
+"""The HTTP routes: a thin file for each API."""

@@ -1,0 +1,154 @@
+"""llama-server's own route, on any backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import orjson
+from fastapi import APIRouter, Request, Response
+
+from logprobe.contract import Event, Finished, Generated, Started
+from logprobe.openai_layer.catalog import Catalog
+from logprobe.openai_layer.errors import Json, renaming
+from logprobe.openai_layer.openapi import event_stream, request_body
+from logprobe.openai_layer.pipeline.delivery import Delivery
+from logprobe.openai_layer.pipeline.entries import chat_entries
+from logprobe.openai_layer.pipeline.planning import Plan, plan_completion
+from logprobe.openai_layer.pipeline.rendering import Renderer, sse, token_list
+from logprobe.openai_layer.schemas.llamacpp import LlamaChunk, LlamaCompletion, LlamaRequest
+from logprobe.openai_layer.schemas.parsing import parse
+
+_EXAMPLES: dict[str, Json] = {
+    "See the likeliest next tokens": {"prompt": "Paris is in", "n_predict": 1, "n_probs": 5},
+}
+_ENTRIES = "completion_probabilities"
+
+
+def add_llamacpp_routes(router: APIRouter, catalog: Catalog) -> None:
+    @router.post(
+        "/completion",
+        tags=["Score and generate"],
+        response_model=LlamaCompletion,
+        responses=event_stream(LlamaChunk),
+        openapi_extra=request_body(LlamaRequest, _EXAMPLES),
+    )
+    async def completion(request: Request) -> Response:
+        """Continues a prompt, in llama-server's own format."""
+        sent = await parse(request, LlamaRequest, catalog.settings)
+        known = any(model.name == sent.model for model in catalog.models)
+        alone = all(model.backend is catalog.models[0].backend for model in catalog.models)
+        model = catalog.find(None if alone and not known else sent.model)
+        body = sent.as_completion()
+        with renaming(sent.names):
+            plan = plan_completion(body, model)
+        return Delivery(_LlamaRenderer(body, replace(plan, names={**plan.names, **sent.names})))
+
+
+@dataclass
+class _Progress:
+    """What the last chunk of a choice has to tell. `spelled` includes a stop string's tokens."""
+
+    prompt: str
+    spelled: bytearray = field(default_factory=bytearray)
+    shown: int = 0
+    tokens: int = 0
+    last: int | None = None
+
+
+class _LlamaRenderer(Renderer):
+    """The format has no envelope, no usage and no `[DONE]`."""
+
+    id_prefix = ""
+
+    def __init__(self, request: LlamaRequest, plan: Plan) -> None:
+        super().__init__(request, plan)
+        self._true_ids = plan.model.backend.capabilities.token_ids
+        self._progress: dict[int, _Progress] = {}
+
+    def started(self, event: Started) -> Iterator[Json]:
+        self._progress[event.job] = _Progress(event.text)
+        yield from ()
+
+    def generated(self, event: Generated) -> Iterator[Json]:
+        progress, ids = self._progress[event.job], token_list(event.ids)
+        progress.shown += len(event.text)
+        progress.tokens += len(ids)
+        if ids:
+            progress.last = ids[-1]
+        if event.pieces:
+            progress.spelled += b"".join([event.pieces[token] for token in ids])
+        chunk: Json = {
+            "index": event.job,
+            "content": event.text,
+            "tokens": ids if self.with_ids or (self.streams and self._true_ids) else [],
+            "stop": False,
+            "tokens_predicted": progress.tokens,
+        }
+        if self.plan.logprobs:
+            chunk[_ENTRIES] = self._entries(event)
+        yield chunk
+
+    def finished(self, event: Finished) -> Iterator[Json]:
+        kind, word = self._ending(event)
+        yield {
+            "index": event.job,
+            "content": "",
+            "tokens": [],
+            "stop": True,
+            "model": self.plan.model.name,
+            "prompt": self._progress[event.job].prompt,
+            "tokens_predicted": event.completion_tokens,
+            "tokens_evaluated": event.prompt_tokens,
+            "truncated": False,
+            "stop_type": kind,
+            "stopping_word": word,
+        }
+
+    def fold(self, chunks: Iterable[Json]) -> Json:
+        choices: list[Json] = [
+            {"content": "", "tokens": []} | ({_ENTRIES: []} if self.plan.logprobs else {})
+            for _ in self.plan.jobs
+        ]
+        for chunk in chunks:
+            choice = choices[chunk["index"]]
+            for name, value in chunk.items():
+                if name in ("content", "tokens", _ENTRIES):
+                    choice[name] += value
+                else:
+                    choice[name] = value
+        return {"choices": choices}
+
+    def whole(self, events: Iterable[Event]) -> bytes:
+        choices = self.fold(chunk for event in events for chunk in self._chunks(event))["choices"]
+        return orjson.dumps(choices[0] if len(choices) == 1 else choices)
+
+    def stream(self, event: Event) -> bytes:
+        return b"".join(map(sse, self._chunks(event)))
+
+    def stream_end(self) -> bytes:
+        return b""
+
+    def _entries(self, event: Generated) -> list[Json]:
+        """Chat's entries, for every sampled token, with their ids."""
+        entries = chat_entries(event, len(event.ids), as_ids=False)
+        if (rows := event.rows) is not None:
+            for entry, token, top in zip(
+                entries, rows.ids.tolist(), rows.top_ids.tolist(), strict=True
+            ):
+                for item, own in zip((entry, *entry["top_logprobs"]), (token, *top), strict=True):
+                    item["id"] = own if self._true_ids else None
+        return entries
+
+    def _ending(self, event: Finished) -> tuple[str, str]:
+        """`stop_type` and `stopping_word`. "none" is where the backend does not tell."""
+        if event.reason != "stop":
+            return "limit" if event.reason == "length" else "none", ""
+        job, progress = self.plan.jobs[event.job], self._progress[event.job]
+        tokenizer = self.plan.model.backend.tokenizer
+        own_ends = () if tokenizer is None or job.sampling.ignore_eos else tokenizer.end_ids
+        if not job.stop or progress.last in (*own_ends, *job.sampling.stop_token_ids):
+            return "eos", ""
+        cut = progress.spelled.decode(errors="replace")[progress.shown :]
+        word = next((stop for stop in job.stop if cut.startswith(stop)), "")
+        return "word" if word else "none", word

@@ -1,0 +1,32 @@
+"""The routes that say what is served, and whether it is alive."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter, Response
+
+from logprobe.openai_layer.catalog import Catalog
+from logprobe.openai_layer.errors import UnavailableError, json_response
+from logprobe.openai_layer.schemas.replies import Health, ModelCard, ModelList
+
+
+def add_model_routes(router: APIRouter, catalog: Catalog) -> None:
+    @router.get("/v1/models", tags=["Models"], response_model=ModelList)
+    async def list_models() -> Response:
+        """Every served name, with its context length and capabilities."""
+        cards = [catalog.card(model) for model in catalog.models]
+        return json_response({"object": "list", "data": cards})
+
+    # Hub ids hold a slash.
+    @router.get("/v1/models/{model:path}", tags=["Models"], response_model=ModelCard)
+    async def get_model(model: str) -> Response:
+        """One model's context length and capabilities."""
+        return json_response(catalog.card(catalog.find(model)))
+
+    @router.get("/health", tags=["Models"], response_model=Health)
+    async def health() -> Response:
+        """200 while every model can serve, and 503 otherwise."""
+        for model in catalog.models:
+            if not model.backend.healthy():
+                message = f"The model '{model.name}' can serve no more requests."
+                raise UnavailableError(message, code="model_unavailable")
+        return json_response({"status": "ok"})

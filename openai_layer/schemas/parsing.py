@@ -1,0 +1,87 @@
+"""From a request's bytes to a schema, or to the error that OpenAI gives for the same mistake."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from typing import TypeVar
+
+import orjson
+from fastapi import Request
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import ClientDisconnect
+
+from logprobe.contract import RequestError
+from logprobe.openai_layer.middleware.limits import check_body
+from logprobe.openai_layer.schemas.strict import FAULT, Strict
+from logprobe.openai_layer.settings import Settings
+
+S = TypeVar("S", bound=Strict)
+
+_BOUNDS = {
+    "greater_than": "below_min_value",
+    "greater_than_equal": "below_min_value",
+    "less_than_equal": "above_max_value",
+}
+_CODES = {
+    "too_short": "empty_array",
+    "too_long": "array_above_max_length",
+    "string_too_short": "string_below_min_length",
+}
+
+
+async def parse(request: Request, schema: type[S], settings: Settings) -> S:
+    """Reads the body as JSON whatever its Content-Type says, since `curl -d` calls it a form."""
+    try:
+        # orjson refuses NaN, infinities, lone surrogates and runaway nesting.
+        data = orjson.loads((await request.body()).removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    except ClientDisconnect:
+        raise RequestError("The body was cut short.", code="invalid_json") from None
+    if not isinstance(data, dict):
+        raise RequestError("The body must be a JSON object.", code="invalid_type")
+    check_body(data, settings)
+    try:
+        return schema.model_validate(data, context=settings)
+    except ValidationError as error:
+        raise _refusal(error.errors(include_url=False, include_input=False)[0]) from None
+
+
+def _refusal(error: ErrorDetails) -> RequestError:
+    kind, context = error["type"], error.get("ctx", {})
+    if kind == FAULT:
+        param = _path([*error["loc"], context["field"]])
+        return RequestError(context["text"], param=param, code=context["code"])
+    if kind == "recursion_loop":
+        param = _path(error["loc"][:1])
+        return RequestError(f"'{param}' is nested too deeply.", param=param, code="invalid_value")
+    param = _path(error["loc"])
+    if kind == "missing":
+        return RequestError(
+            f"'{param}' is required.", param=param, code="missing_required_parameter"
+        )
+    if kind in _BOUNDS:
+        (bound,) = context.values()
+        code = f"{'integer' if isinstance(bound, int) else 'decimal'}_{_BOUNDS[kind]}"
+    elif kind.endswith("_type"):
+        code = "invalid_type"
+    else:
+        code = _CODES.get(kind, "invalid_value")
+    # pydantic's own sentence for an object names our class, which means nothing to a client.
+    reason = "Input should be an object" if kind in ("model_type", "dict_type") else error["msg"]
+    return RequestError(
+        f"Invalid '{param}': {reason[0].lower()}{reason[1:]}.", param=param, code=code
+    )
+
+
+def _path(steps: Sequence[int | str | None]) -> str:
+    """`messages[0].content`, without the tags that unions add."""
+    path = ""
+    for step in steps:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif step and not (step.startswith("<") and step.endswith(">")):
+            path += f".{step}" if path else step
+    return path

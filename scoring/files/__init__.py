@@ -1,0 +1,1 @@
+"""Users' files: reading rows, writing results, and resuming a run."""

@@ -1,0 +1,209 @@
+"""Lines in, records out, for each format. A broken row costs no other row."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from logprobe.scoring.files.records import RAW_LINE, TEXT, Number, Record
+from logprobe.scoring.files.table_layout import NO_DELIMITER, Layout, trimmed
+
+_LONGEST_CELL = 1 << 24
+"""Room for a book, and a bound on what a quote that is never closed can make us hold."""
+
+_LONGEST_BROKEN_CELL = 200
+"""In lines."""
+
+_STRAY = 'It has a stray quote. Within quotes, a quote is written twice: "".'
+_SWALLOWED = "quotes join lines that could each be a row, so check for a stray quote"
+
+csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+
+
+def read_text(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield Record(number, {TEXT: line.removesuffix("\n")})
+
+
+def read_json_lines(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        raw = {RAW_LINE: line.removesuffix("\n")}
+        try:
+            value = _JSON.decode(line)
+        except json.JSONDecodeError as error:
+            where = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            yield Record(number, raw, f"It is not valid JSON: {where}.")
+        except (ValueError, RecursionError) as error:
+            yield Record(number, raw, f"Its JSON cannot be read: {error}.")
+        else:
+            if isinstance(value, dict | str):
+                yield Record(number, value if isinstance(value, dict) else {TEXT: value})
+            else:
+                yield Record(number, raw, "It is neither a JSON object nor a string.")
+
+
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("an object has one key twice")
+    return fields
+
+
+_JSON = json.JSONDecoder(
+    object_pairs_hook=_distinct_keys,
+    parse_float=Number,
+    parse_int=lambda digits: Number(digits) if digits == "-0" else int(digits),
+    parse_constant=lambda _: None,  # Python writes NaN and Infinity, which JSON does not have
+    strict=False,
+)
+
+
+def read_table(lines: Iterable[str], layout: Layout) -> Iterator[Record]:
+    feed = _Feed(itertools.islice(lines, layout.skip, None))
+    reader = csv.reader(
+        feed, delimiter=layout.delimiter, strict=True, skipinitialspace=layout.padded
+    )
+    number = layout.skip + 1
+    while True:
+        feed.taken.clear()
+        cells: list[str] | None
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        doubt = _SWALLOWED if _could_be_rows(feed.taken, layout) else None
+        if cells is None or (doubt and layout.delimiter == "\t" and _are_rows(feed.taken, layout)):
+            cells, doubt = _reread(feed, layout)
+        if cells is None:
+            yield from _broken_records(number, feed.taken, layout)
+        elif (used := trimmed(cells)) and not _repeats_header(used, layout):
+            yield _record(number, cells, layout, doubt)
+        number += len(feed.taken)
+
+
+class _Feed:
+    """Lines for `csv.reader`, which can be put back when they prove not to be one row."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self.taken: list[str] = []
+        self._lines = lines
+        self._again: deque[str] = deque()
+
+    def __iter__(self) -> _Feed:
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._again.popleft() if self._again else next(self._lines))
+        return self.taken[-1]
+
+    def keep_first_only(self) -> None:
+        self._again.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+
+
+def _are_rows(lines: Sequence[str], layout: Layout) -> bool:
+    """Whether each line, with quotes taken as text, has as many cells as a row."""
+    widths = (len(layout.columns), layout.width, layout.usual_width)
+    if layout.delimiter == "\t" and max(widths) == 1:
+        return False
+    return all(line.count(layout.delimiter) + 1 in widths for line in lines if line.strip())
+
+
+def _could_be_rows(lines: Sequence[str], layout: Layout) -> bool:
+    """Whether two stray quotes may have made one row of several."""
+    if len(lines) < 2:
+        return False
+    bare = [_without_quoted_cells(line, layout) for line in lines]
+    return _are_rows(lines, layout) or _are_rows(bare, layout)
+
+
+def _reread(feed: _Feed, layout: Layout) -> tuple[list[str] | None, str | None]:
+    """The cells of a row whose quotes do not pair up, if it has any, and the doubt about them.
+
+    Leaves in `feed.taken` the lines that belong to the row.
+    """
+    feed.keep_first_only()
+    cells = _unquoted_cells(feed.taken[0], layout)
+    if _take_rest_of_cell(feed, layout):
+        # A line or two of prose can have a row's commas by chance, but hardly more.
+        many = sum(bool(line.strip()) for line in feed.taken) > 3
+        if not ((cells is not None or many) and _could_be_rows(feed.taken, layout)):
+            return None, None
+        feed.keep_first_only()
+        return cells, "a quote is read as text, though a later line may close it"
+    feed.keep_first_only()
+    return cells, None
+
+
+def _take_rest_of_cell(feed: _Feed, layout: Layout) -> bool:
+    """Reads on to the line that closes a cell which the first leaves open, if there is one."""
+    gap = re.escape(layout.delimiter)
+    opens, closes = re.compile(f'(^|{gap}) *"'), re.compile(f'" *({gap}|$)')
+    first = _without_quoted_cells(feed.taken[0], layout)
+    if first.count('"') % 2 == 0 and closes.search(first):
+        return False
+    for line in itertools.islice(feed, _LONGEST_BROKEN_CELL):
+        rest = _without_quoted_cells(line, layout)
+        if rest.count('"') % 2 and (closes.search(rest) or opens.search(rest)):
+            return closes.search(rest) is not None
+    return False
+
+
+def _without_quoted_cells(line: str, layout: Layout) -> str:
+    gap = re.escape(layout.delimiter)
+    return re.sub(f'(^|{gap}) *"(?:[^"]|"")*+"(?={gap}|$)', r"\1", line)
+
+
+def _broken_records(first: int, lines: Sequence[str], layout: Layout) -> Iterator[Record]:
+    """Each line keeps all its characters, quotes too, in the cells where they seem to belong."""
+    rest = f"It seems to go on from line {first}, which has a stray quote."
+    for number, line in enumerate(lines, first):
+        if line.strip():
+            cells = line.removesuffix("\n").split(layout.delimiter, len(layout.columns) - 1)
+            fields = dict(itertools.zip_longest(layout.columns, cells, fillvalue=""))
+            yield Record(number, fields, _STRAY if number == first else rest)
+
+
+def _unquoted_cells(line: str, layout: Layout) -> list[str] | None:
+    """TSV files and single columns are often written with no quoting, so a quote is text."""
+    if layout.delimiter not in ("\t", NO_DELIMITER):
+        return None
+    cells = line.removesuffix("\n").split(layout.delimiter)
+    return cells if len(cells) == len(layout.columns) else None
+
+
+def _repeats_header(cells: Sequence[str], layout: Layout) -> bool:
+    """As where exports were joined. In a single column, the name could be a text."""
+    return len(cells) > 1 and tuple(cell.strip() for cell in cells) == layout.header
+
+
+def _record(line: int, cells: Sequence[str], layout: Layout, doubt: str | None) -> Record:
+    if layout.padded:
+        cells = [cell.strip() for cell in cells]
+    width, used = len(layout.columns), len(trimmed(cells))
+    fields = dict(itertools.zip_longest(layout.columns, cells[:width], fillvalue=""))
+    if used > width:
+        fields[layout.columns[-1]] = layout.delimiter.join(cells[width - 1 : used])
+    if used > width or len(cells) > max(layout.width, layout.usual_width):
+        return Record(
+            line,
+            fields,
+            f"It has {used if used > width else len(cells)} cells where the table has {width}. "
+            f"A text that holds {layout.delimiter!r} needs quotes around it.",
+        )
+    if not width <= len(cells) <= layout.width:
+        amount = "fewer" if len(cells) < width else "more"
+        doubt = doubt or f"there are {amount} cells than columns, so a text may be in the wrong one"
+    elif layout.header and used > len(layout.header):
+        doubt = doubt or "a last column with no name is filled, so a text may have been cut"
+    return Record(line, fields, doubt=doubt)

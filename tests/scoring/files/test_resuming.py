@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from logprobe.contract import ModelError
+from support.toy import toy_backend, toy_logits
+from support.toy_score import toy_text_logprob
+
+TEXTS = [f"{number} Hello" for number in range(600)]
+CONTENT = "id,text\n" + "".join(f"{i},{text}\n" for i, text in enumerate(TEXTS))
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@contextmanager
+def running(output):
+    """A real process that has saved some rows, and has more to do."""
+    Path("a.csv").write_text(CONTENT)
+    command = [sys.executable, "-m", "support.toy_score", "0.004", "toy", "a.csv"]
+    with subprocess.Popen(
+        [*command, "--output", output],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background would hand down its own deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            saved = Path(f"{output}.resume")
+            while not (saved.exists() and json.loads(saved.read_text())["progress"]["rows"]):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("stop", "name"), [(signal.SIGINT, "o.csv"), (signal.SIGKILL, "o.jsonl")])
+def test_a_stopped_run_resumes_to_the_same_file(score, stop, name):
+    with running(name) as process:
+        assert "Another run is writing" in score("a.csv", None, "--output", name).said
+        process.send_signal(stop)
+        said = process.communicate(timeout=60)[1]
+    if stop == signal.SIGINT:
+        assert process.returncode == 130
+        assert "again to resume" in said
+        assert "Traceback" not in said
+    done = json.loads(Path(f"{name}.resume").read_text())["progress"]["rows"]
+    assert 0 < done < len(TEXTS)
+    with Path(name).open("a") as file:
+        file.write('{"half a row')
+
+    backend = toy_backend()
+    outcome = score("a.csv", None, "--output", name, load=lambda: backend)
+    assert outcome.status == 0
+    assert f"Resuming after row {done} " in outcome.said
+    assert backend.model.engine.tokens_computed <= 1 + sum(len(t) - 4 for t in TEXTS[done:])
+    score("a.csv", None, "--output", f"whole-{name}")
+    assert Path(name).read_bytes() == Path(f"whole-{name}").read_bytes()
+    assert not list(Path().glob("*.resume*"))
+
+
+def test_a_model_that_dies_leaves_its_rows_for_the_next_run(score, read_csv):
+    backend = toy_backend()
+
+    async def dying(jobs, run=backend.run):
+        if backend.model.engine.tokens_computed > 1000:
+            backend.healthy = lambda: False
+            raise ModelError("Gone.")
+        async for event in run(jobs):
+            yield event
+
+    backend.run = dying
+    assert "Gone." in score("a.csv", CONTENT, "--output", "o.csv", load=lambda: backend).said
+    assert score("a.csv", None, "--output", "o.csv").status == 0
+    assert [(row["text"], row["error"]) for row in read_csv("o.csv")] == [(t, "") for t in TEXTS]
+
+
+def test_a_row_that_the_model_fails_on_is_only_a_bad_row(score):
+    def logits(ids):
+        return toy_logits(ids) * (float("nan") if ord("!") in ids else 1)
+
+    outcome = score("a.txt", "a\nb!c\nd", load=lambda: toy_backend(logits))
+    assert [row["logprob"] is None for row in outcome.rows] == [False, True, False]
+
+
+@pytest.fixture
+def saved(score):
+    """A run that version 1 stopped after two of four rows, one of them bad. Never write it anew."""
+    shutil.copytree(SAMPLES / "resume-v1", ".", dirs_exist_ok=True)
+    return lambda *arguments: score("in.csv", None, "--output", "out.csv", *arguments)
+
+
+def test_a_saved_resume_file_of_version_1_opens(saved, read_csv):
+    before = Path("out.csv").read_bytes()
+    outcome = saved("--cache-gb", "1")
+    assert (outcome.status, "Resuming after row 2 of 4" in outcome.said) == (3, True)
+    assert Path("out.csv").read_bytes().startswith(before)
+    rows = read_csv("out.csv")
+    assert [row["id"] for row in rows] == ["1", "2", "3", "4"]
+    assert float(rows[3]["logprob"]) == pytest.approx(toy_text_logprob("café"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "arguments", "cause"),
+    [
+        ("in.csv", b"cat", b"dog", [], "another 'input'"),
+        ("in.csv", b"", b"", ["--labels", "a,b"], "cannot be resumed"),
+        ("in.csv", b"", b"", ["--dtype", "bfloat16"], "model options"),
+        ("out.csv", b"Hello", b"Jello", [], "has changed"),
+        ("out.csv.resume", b'"version": 1', b'"version": 2', [], "another version"),
+        ("out.csv.resume", b'"rows": 2', b'"rows": "2"', [], "damaged"),
+        ("out.csv.resume", b"{", b"", [], "damaged"),
+    ],
+)
+def test_two_different_runs_are_never_mixed(saved, name, old, new, arguments, cause):
+    Path(name).write_bytes(Path(name).read_bytes().replace(old, new))
+    before = Path("out.csv").read_bytes()
+    assert cause in saved(*arguments).said
+    assert Path("out.csv").read_bytes() == before
+    assert "Scored 3 of 4" in saved(*arguments, "--overwrite").said

@@ -32,6 +32,12 @@ FLAGS: dict[str, Any] = {
     "cache_gb": _flag(
         float, _ANY, "The prefix cache: by default 4, or 80% of a GPU's free memory.", 0
     ),
+    "runner": _flag(
+        str,
+        _ANY,
+        "Insist on cpu-kernels, gpu-kernels, torch-tree, torch-cache, torch-plain or llamacpp, "
+        "and stop with the reason if it cannot run the model.",
+    ),
     "dtype": _flag(
         str,
         _TORCH,

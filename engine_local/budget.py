@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logprobe.contract import LoadError
 from logprobe.engine_local.tree import HOST_BYTES_PER_SLOT
@@ -13,12 +13,18 @@ _log = logging.getLogger("logprobe.engine")
 DEFAULT_CACHE_GB = 4.0
 _MOST_SLOTS = 2**21
 _UNSTATED_CONTEXT = 2048
+_SNAPSHOT_SHARE = 2
+"""Snapshots get one part in so many of the cache."""
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 4096
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheSize:
+    """How many nodes the cache holds, and how many snapshots of a model's recurrent state."""
+
     context_length: int
     slots: int
+    snapshots: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,14 +51,24 @@ class Budget:
         context = max_model_len or limit or _UNSTATED_CONTEXT
         return cls(context, max_model_len is not None, cache_bytes)
 
-    def room(self, bytes_per_slot: int) -> Room:
+    def cache_size(self, bytes_per_slot: int, bytes_per_snapshot: int = 0) -> CacheSize:
+        """Shares the cache's bytes out between nodes and snapshots."""
+        if not bytes_per_snapshot:
+            return self._for_nodes(bytes_per_slot)
+        snapshots = self.cache_bytes // _SNAPSHOT_SHARE // bytes_per_snapshot
+        snapshots = min(max(snapshots, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS)
+        left = self.cache_bytes and max(1, self.cache_bytes - snapshots * bytes_per_snapshot)
+        nodes = replace(self, cache_bytes=left)._for_nodes(bytes_per_slot)
+        return replace(nodes, snapshots=snapshots)
+
+    def _for_nodes(self, bytes_per_slot: int) -> CacheSize:
         bytes_per_slot += HOST_BYTES_PER_SLOT
         most = max(_MOST_SLOTS, self.context_length) if self.cache_bytes else self.context_length
         # A model's own context may be far longer than memory allows, so the least has a bound too.
         bound = most * bytes_per_slot if self.firm else int(DEFAULT_CACHE_GB * 2**30)
         slots = min((self.cache_bytes or bound) // bytes_per_slot, most)
         if slots >= self.context_length:
-            return Room(self.context_length, slots)
+            return CacheSize(self.context_length, slots)
         needed = f"{self.context_length * bytes_per_slot / 2**30:.3g}"
         if self.firm or slots < 2:
             raise LoadError(
@@ -62,4 +78,4 @@ class Budget:
         _log.warning(
             "The context is cut to %d tokens; all of it needs --cache-gb %s.", slots, needed
         )
-        return Room(slots, slots)
+        return CacheSize(slots, slots)

@@ -14,7 +14,7 @@ from logprobe.adapters.llamacpp.runner import LlamaRunner
 from logprobe.contract import LoadError, ModelError
 from logprobe.contract.rows import Floats
 from logprobe.engine_local.arrays import Arrays
-from logprobe.engine_local.budget import Budget, Room
+from logprobe.engine_local.budget import Budget, CacheSize
 from logprobe.engine_local.native.arrays import NativeArrays
 from logprobe.engine_local.native.library import load_library
 from logprobe.engine_local.probe import Reference, UnfitError, misfit, row_errors
@@ -59,12 +59,12 @@ def build_runner(
     try:
         with closing(Context(model, compute, cells=0, sequences=1)) as plain:
             footprint = _measure(plain)
-            room = _room(plain, budget.room(footprint.token), by_default=cache_gb is None)
+            cache = _room(plain, budget.cache_size(footprint.token), by_default=cache_gb is None)
             reference = functools.cache(functools.partial(_plain_logprobs, plain))
             for shares in (False,) if model.recurrent else (True, False):
                 sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
-                context = Context(model, compute, cells=room.slots, sequences=sequences)
-                runner = LlamaRunner(context, room, _arrays(), shares=shares)
+                context = Context(model, compute, cells=cache.slots, sequences=sequences)
+                runner = LlamaRunner(context, cache, _arrays(), shares=shares)
                 if (fault := _fault(runner, reference, exact)) is None:
                     return runner
                 runner.close()
@@ -107,12 +107,12 @@ def _measure(context: Context) -> _Footprint:
     return _Footprint(token=sizes[1] - sizes[0], sequence=2 * sizes[0] - sizes[1])
 
 
-def _room(context: Context, room: Room, *, by_default: bool) -> Room:
-    slots = min(room.slots, context.model.short_rope_length or room.slots)
+def _room(context: Context, cache: CacheSize, *, by_default: bool) -> CacheSize:
+    slots = min(cache.slots, context.model.short_rope_length or cache.slots)
     if by_default:
         spare = _SPARE_DENSE_CELLS if context.compute.dense else _SPARE_CELLS
-        slots = min(slots, room.context_length + spare)
-    return replace(room, slots=slots)
+        slots = min(slots, cache.context_length + spare)
+    return replace(cache, slots=slots)
 
 
 def _states(budget: Budget, footprint: _Footprint) -> int:

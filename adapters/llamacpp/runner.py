@@ -12,7 +12,7 @@ from logprobe.adapters.llamacpp.sequences import Sequences
 from logprobe.contract import ModelError
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.arrays import Arrays
-from logprobe.engine_local.budget import Room
+from logprobe.engine_local.budget import CacheSize
 from logprobe.engine_local.runner import Runner, Step
 
 _CHUNK_BYTES = 2**22
@@ -31,10 +31,10 @@ class LlamaRunner(Runner):
     is computed apart, from the start or from the end of a whole sequence: the plain path.
     """
 
-    def __init__(self, context: Context, room: Room, arrays: Arrays, *, shares: bool) -> None:
+    def __init__(self, context: Context, cache: CacheSize, arrays: Arrays, *, shares: bool) -> None:
         self.arrays = arrays
         self.vocab_size = context.model.vocab_size
-        self.context_length, self.slots = room.context_length, room.slots
+        self.context_length, self.slots = cache.context_length, cache.slots
         self.step_tokens = context.batch_tokens * (8 if context.model.on_gpu else 1)
         self.reuses_prefixes = shares
         # The other half stays free to hold the prefixes that the lanes continue.

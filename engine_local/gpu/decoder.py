@@ -54,7 +54,9 @@ class GpuRunner(HiddenRunner):
     def __init__(self, network: Network, weights: LlamaWeights[Tensor], budget: Budget) -> None:
         if weights.head_size not in _HEAD_SIZES:
             raise UnfitError("its head size is not one that the kernels take")
-        super().__init__(network, budget.room(weights.numbers_per_slot * network.dtype.itemsize))
+        super().__init__(
+            network, budget.cache_size(weights.numbers_per_slot * network.dtype.itemsize)
+        )
         self.arrays = TritonArrays(network.device)
         self._weights, self._group = weights, weights.heads // weights.key_heads
         self._layers = [self._layer(layer) for layer in weights.layers]

@@ -65,8 +65,8 @@ class NativeRunner(Runner):
         self._library.call("use_threads", threads)
         self.arrays = NativeArrays(self._library)
         self.vocab_size = len(weights.head.weight)
-        room = budget.room(4 * weights.numbers_per_slot)
-        self.context_length, self.slots = room.context_length, room.slots
+        cache = budget.cache_size(4 * weights.numbers_per_slot)
+        self.context_length, self.slots = cache.context_length, cache.slots
         self.head_rows = max(_LEAST_HEAD_ROWS, _LOGITS_BYTES // (4 * self.vocab_size))
         self._embedding = weights.embedding
         self._hidden = reserve(self.slots * hidden).reshape(self.slots, hidden)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logprobe.contract.rows import Ints
-from logprobe.engine_local.budget import Room
+from logprobe.engine_local.budget import CacheSize
 from logprobe.engine_local.packing import not_finite, wanted_slots
 from logprobe.engine_local.pytorch.arrays import arrays_for
 from logprobe.engine_local.pytorch.network import Network
@@ -29,11 +29,11 @@ _log = logging.getLogger("logprobe.engine")
 class HiddenRunner(Runner):
     """Keeps the head's input by slot, so that any cached node's row costs the head alone."""
 
-    def __init__(self, network: Network, room: Room) -> None:
+    def __init__(self, network: Network, cache: CacheSize) -> None:
         self.network = network
         self.arrays = arrays_for(network.device)
         self.vocab_size = network.vocab_size
-        self.context_length, self.slots = room.context_length, room.slots
+        self.context_length, self.slots = cache.context_length, cache.slots
         on_cpu = network.device.type == "cpu"
         self.step_tokens = 512 if on_cpu else 4096
         budget = _CPU_LOGITS_BYTES if on_cpu else _GPU_LOGITS_BYTES

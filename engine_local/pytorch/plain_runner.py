@@ -29,7 +29,7 @@ class PlainRunner(HiddenRunner):
         layers = getattr(network.model.config.get_text_config(), "num_hidden_layers", 1)
         vectors = 1 + 2 * layers * keep_state
         super().__init__(
-            network, budget.room(vectors * network.hidden_size * network.dtype.itemsize)
+            network, budget.cache_size(vectors * network.hidden_size * network.dtype.itemsize)
         )
         self._keep_state = keep_state
         self._states: dict[

@@ -82,7 +82,9 @@ class TreeRunner(HiddenRunner):
         text_attention(network.model, _NAME)
         shapes = _survey(network, budget.context_length)
         hidden_bytes = network.hidden_size * network.hidden_dtype.itemsize
-        super().__init__(network, budget.room(hidden_bytes + sum(s.bytes_per_slot for s in shapes)))
+        super().__init__(
+            network, budget.cache_size(hidden_bytes + sum(s.bytes_per_slot for s in shapes))
+        )
         self.layers = [LayerCache(shape, self.slots, network.device) for shape in shapes]
 
     def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:

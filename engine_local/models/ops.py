@@ -1,0 +1,195 @@
+"""The few operations that models are made of, as sizes, options and weights.
+
+Each docstring is the definition that every device follows. `x` is the op's input, [hidden].
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from logprobe.engine_local.models.weight import Weight
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`weight` is [outputs, inputs], and `bias` [outputs]."""
+
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x * x) + epsilon) * weight + bias. With `centers`, x first loses its mean.
+
+    A family that stores the weight less one adds the one, in float32.
+    """
+
+    weight: Weight
+    epsilon: float
+    bias: Weight | None = None
+    centers: bool = False
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates dimensions i and i + len(frequencies) of a head by position * frequencies[i].
+
+    The dimensions after those stay as they are. `factor` multiplies the cosines and sines.
+    """
+
+    frequencies: tuple[float, ...]
+    factor: float = 1.0
+
+    def tables(self, length: int) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each [length, pairs], rounded in float32 as transformers does."""
+        angles = torch.outer(torch.arange(length).float(), torch.tensor(self.frequencies).float())
+        return angles.cos() * self.factor, angles.sin() * self.factor
+
+
+@dataclass(frozen=True)
+class Activation:
+    """f(gate) * (up + up_offset) in a gated MLP, and f(up) in a plain one.
+
+    "silu" is f(g) = g * sigmoid(slope * g). With a `limit`, the gate is first cut to at most
+    that, and up to within that of zero.
+    """
+
+    kind: Literal["silu", "gelu", "gelu_tanh"]
+    slope: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """out(softmax(scale * query . keys) . values), over a node and its ancestors.
+
+    Query head h uses key head h // (heads // key_heads). The norms come before the rotation, and
+    act on each head, or on all heads as one vector if their weight is that long.
+    """
+
+    query: Linear
+    key: Linear | None
+    value: Linear | None
+    """Both are None where `keys_from` is set. They may be one object."""
+    out: Linear
+    heads: int
+    key_heads: int
+    head_size: int
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
+    """How many nodes are seen, the node itself included."""
+    softcap: float | None = None
+    """A scaled score s becomes softcap * tanh(s / softcap)."""
+    sinks: Weight | None = None
+    """[heads]: one more score in each softmax, which has no value."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    gate: Linear | None = None
+    """sigmoid(gate(x)), [heads * head_size], multiplies the input of `out`."""
+    keys_from: Attention | None = None
+    """An earlier op, whose keys and values this one reads in place of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    """down(activation(gate(x), up(x))), times sigmoid(out_gate(x)) if there is one."""
+
+    gate: Linear | None
+    up: Linear
+    down: Linear
+    activation: Activation
+    out_gate: Linear | None = None
+    """Has one output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """The weighted sum of the `chosen` experts with the highest router logits, ties by lower index.
+
+    The weights are the softmax of the logits: over the chosen alone if `renormalizes`, and else
+    over all. The experts are gated, have no `out_gate`, and differ in their numbers alone.
+    """
+
+    router: Linear
+    experts: tuple[Mlp, ...]
+    chosen: int
+    renormalizes: bool
+    expert_scales: Weight | None = None
+    """[experts]: multiplies each expert's weight."""
+    router_norm: Norm | None = None
+    """If set, the router reads the block's input through this, in place of the `pre_norm`."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Each channel's sum over a node and its nearest ancestors, with zeros before the root.
+
+    `weight` is [channels, width], and its last column meets the node itself.
+    """
+
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvolution:
+    """out(c * convolution(b * v)), where b, c and v are the thirds of project(x)."""
+
+    project: Linear
+    convolution: Convolution
+    out: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """The gated delta rule: each head keeps a matrix S, [key_size, value_size], zero at the root.
+
+    Queries, keys and values lie in that order in silu(convolution(qkv(x))). Head h uses the query
+    and key h // (heads // key_heads), each divided by sqrt(its squared length + 1e-6).
+
+        S *= exp(-exp(log_rate) * softplus(decay(x) + decay_bias))
+        S += outer(k, (v - k @ S) * sigmoid(strength(x)))
+        y = norm(q @ S / sqrt(key_size)) * silu(gate(x))
+
+    The result is out(y). `norm` acts on each head; `log_rate` and `decay_bias` are [heads].
+    """
+
+    qkv: Linear
+    gate: Linear
+    strength: Linear
+    decay: Linear
+    convolution: Convolution
+    log_rate: Weight
+    decay_bias: Weight
+    norm: Norm
+    out: Linear
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenInput:
+    """Feeds the token itself to a layer: down(f(gate(x)) * own), where
+
+        own = norm(project(e)) + embedding[token] * embedding_scale
+
+    and e is the first block's input. A family folds any other constant into `norm`.
+    """
+
+    gate: Linear
+    project: Linear
+    norm: Norm
+    embedding: Weight
+    embedding_scale: float
+    down: Linear
+    activation: Activation

@@ -1,0 +1,28 @@
+"""A weight that is read only when a runner asks for it, so that a model is never held twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`dtype` is the stored type. Two uses of one weight, as in a tied head, are one object."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    source: Callable[[slice], Tensor]
+    """Reads a range along the first axis."""
+
+    def read(self, rows: slice = slice(None)) -> Tensor:
+        """On any device, with any strides. The caller copies it, and never writes to it."""
+        return self.source(rows)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Weight:
+        """A weight that is already in memory."""
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.detach().__getitem__)

@@ -25,6 +25,9 @@ class Arrays:
     def put(self, host: NDArray[Any]) -> Array:
         return host
 
+    def send(self) -> None:
+        """Transfers all that was `put` to the device, at once."""
+
     def get(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from logprobe.contract import ModelError
 from logprobe.contract.rows import Ints
-from logprobe.engine_local.runner import Segment, Step
+
+if TYPE_CHECKING:
+    from logprobe.engine_local.runner import Segment, Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from logprobe.contract.rows import Ints
 from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.arrays import Array, Arrays
+from logprobe.engine_local.packing import Packed, pack, wanted_slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,12 @@ class Step:
 class Runner(ABC):
     """A model as the engine drives it, always from one thread."""
 
+    name: str | None = None
+    """As /v1/models shows it and --runner takes it."""
+    note: str | None = None
+    """Why a faster runner was passed over."""
+    repeatable: bool = False
+    """A row depends on the tokens before it alone, bit for bit."""
     arrays: Arrays = Arrays()
     vocab_size: int
     context_length: int
@@ -61,6 +68,10 @@ class Runner(ABC):
     reuses_prefixes: bool = True
     """If not, a segment costs its whole path, and prompts are not cut into chunks."""
     takes_images: bool = False
+    snapshots: int = 0
+    """For a model with recurrent state, how many copies of that state there is room for."""
+    overlaps: bool = False
+    """The device runs behind the host, and `forward` resolves negative `Packed.ids`."""
     most_lanes: int | None = None
     """How many tasks may be under way at once, where the model keeps something for each."""
     redone: Ints = np.empty(0, np.int64)
@@ -80,6 +91,30 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027 (most runners hold only memory)
         """Releases what the garbage collector would not."""
+
+
+class PackedRunner(Runner):
+    """Computes a step in one forward, and keeps the head's input for each node."""
+
+    head_rows: int
+    """The most rows of logits at a time."""
+
+    @abstractmethod
+    def forward(self, batch: Packed) -> None:
+        """Computes the nodes. It calls `arrays.send` once it has put what it needs."""
+
+    @abstractmethod
+    def logits(self, slots: Array) -> Array:
+        """float32 [n, vocab], good until the next call. `slots` came from `arrays.put`."""
+
+    def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:
+        chunks = [(slots, self.arrays.put(slots)) for slots in wanted_slots(step, self.head_rows)]
+        if step.segments:
+            self.forward(pack(step.segments))
+        else:
+            self.arrays.send()
+        for slots, on_device in chunks:
+            yield slots, self.logits(on_device)
 
 
 class FunctionRunner(Runner):

@@ -31,6 +31,8 @@ class LlamaRunner(Runner):
     is computed apart, from the start or from the end of a whole sequence: the plain path.
     """
 
+    name = "llamacpp"
+
     def __init__(self, context: Context, cache: CacheSize, arrays: Arrays, *, shares: bool) -> None:
         self.arrays = arrays
         self.vocab_size = context.model.vocab_size

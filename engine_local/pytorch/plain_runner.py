@@ -31,6 +31,7 @@ class PlainRunner(HiddenRunner):
         super().__init__(
             network, budget.cache_size(vectors * network.hidden_size * network.dtype.itemsize)
         )
+        self.name = "torch-cache" if keep_state else "torch-plain"
         self._keep_state = keep_state
         self._states: dict[
             tuple[object, ...], dict[str, Any]

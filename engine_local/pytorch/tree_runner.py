@@ -71,6 +71,8 @@ def using_attention(model: Any, name: str) -> Iterator[None]:
 class TreeRunner(HiddenRunner):
     """Position is depth, and a node attends to its ancestors. Switches the model's attention."""
 
+    name = "torch-tree"
+
     def __init__(self, network: Network, budget: Budget) -> None:
         config = network.model.config.get_text_config()
         if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:

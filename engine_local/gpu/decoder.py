@@ -17,7 +17,7 @@ from logprobe.engine_local.gpu.check import check_kernels
 from logprobe.engine_local.gpu.layer import Heads
 from logprobe.engine_local.gpu.plan import Layout, Plan, cut_tiles
 from logprobe.engine_local.llama import Linear, LlamaLayer, LlamaWeights
-from logprobe.engine_local.packing import pack
+from logprobe.engine_local.packing import Packed
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.arrays import TorchArrays
 from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
@@ -65,13 +65,12 @@ class GpuRunner(HiddenRunner):
             check_kernels(weights, heads, (graphs.TILE_SIZE, _TILE_SIZE))
             self._graphs = graphs.Graphs(self._forward, self._group, self.slots, network.device)
 
-    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
-        batch = pack(segments)
-        with torch.cuda.device_of(slots):
+    def forward(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
+        with torch.cuda.device_of(self._weights.embedding):
             if (hidden := self._graphs.run(batch)) is not None:
                 return hidden
             tiles = cut_tiles(batch, self._group, _TILE_SIZE)
-            layout = Layout(len(slots), len(tiles), _TILE_SIZE)
+            layout = Layout(len(batch.slots), len(tiles), _TILE_SIZE)
             return self._forward(layout.read(self.arrays.put(layout.write(batch, tiles, 0))))
 
     def _forward(self, plan: Plan) -> Tensor:

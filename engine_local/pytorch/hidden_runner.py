@@ -6,13 +6,12 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.budget import CacheSize
-from logprobe.engine_local.packing import not_finite, wanted_slots
+from logprobe.engine_local.packing import Packed, not_finite, pack, wanted_slots
 from logprobe.engine_local.pytorch.arrays import arrays_for
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.runner import Runner, Segment, Step
@@ -44,8 +43,8 @@ class HiddenRunner(Runner):
         )
 
     @abstractmethod
-    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
-        """The head's input, [n, hidden], for the segments' new nodes, whose slots are `slots`."""
+    def forward(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
+        """The head's input, [n, hidden], for the segments' new nodes, which `batch` holds."""
 
     def run(self, step: Step) -> Iterator[tuple[Ints, Tensor]]:
         if step.segments:
@@ -69,11 +68,10 @@ class HiddenRunner(Runner):
 
     @torch.inference_mode()
     def _compute(self, segments: Sequence[Segment]) -> None:
-        slots = self.arrays.put(np.concatenate([s.path[s.start :] for s in segments]))
-        hidden = self.forward(segments, slots)
+        hidden = self.forward(segments, batch := pack(segments))
         if not hidden.isfinite().all():
             raise not_finite()
-        self._hidden[slots] = hidden
+        self._hidden[self.arrays.put(batch.slots)] = hidden
 
     @torch.inference_mode()
     def _logits(self, slots: Ints) -> Tensor:

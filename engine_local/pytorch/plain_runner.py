@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.packing import Packed
 from logprobe.engine_local.pytorch.hidden_runner import HiddenRunner
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.runner import Segment
@@ -37,7 +38,7 @@ class PlainRunner(HiddenRunner):
             tuple[object, ...], dict[str, Any]
         ] = {}  # by salt and keys; oldest first
 
-    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
+    def forward(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
         return torch.cat([self._forward_one(segment) for segment in segments])
 
     def arguments(self, segment: Segment, *, resumed: bool) -> dict[str, Any]:

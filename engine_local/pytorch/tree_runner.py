@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.packing import Packed
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.attention import LayerCache, LayerShape
 from logprobe.engine_local.pytorch.attention_plan import plan_blocks
@@ -89,8 +89,8 @@ class TreeRunner(HiddenRunner):
         )
         self.layers = [LayerCache(shape, self.slots, network.device) for shape in shapes]
 
-    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
-        ids = np.concatenate([s.ids[s.start :] for s in segments])
+    def forward(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
+        ids, slots = self.arrays.put(batch.ids), self.arrays.put(batch.slots)
         blocks = plan_blocks(segments, self.network.device)
         layers = iter(self.layers)
 
@@ -101,12 +101,11 @@ class TreeRunner(HiddenRunner):
                 query, blocks, options.get("scaling"), options.get("softcap"), options.get("s_aux")
             )
 
-        return run_trunk(self.network, self.arrays.put(ids), self.positions(segments), attend)
+        return run_trunk(self.network, ids, self.positions(segments, batch), attend)
 
-    def positions(self, segments: Sequence[Segment]) -> Tensor:
+    def positions(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
         """Of the segments' new nodes, along the last axis."""
-        depths = np.concatenate([np.arange(s.start, len(s.path)) for s in segments])
-        positions: Tensor = self.arrays.put(depths)
+        positions: Tensor = self.arrays.put(batch.positions)
         return positions
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.packing import Packed, pack
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_runner import PlainRunner
@@ -36,7 +37,8 @@ class VisionTreeRunner(TreeRunner):
         super().__init__(network, budget)
         self.vision = vision
 
-    def forward(self, segments: Sequence[Segment], slots: Tensor) -> Tensor:
+    def forward(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
+        slots = self.arrays.put(batch.slots)
         hidden = torch.empty(
             len(slots),
             self.network.hidden_size,
@@ -55,10 +57,10 @@ class VisionTreeRunner(TreeRunner):
                 texts.append(replace(segment, start=end))
             row += len(segment.path) - segment.start
         if texts:
-            hidden[is_text] = super().forward(texts, slots[is_text])
+            hidden[is_text] = super().forward(texts, pack(texts))
         return hidden
 
-    def positions(self, segments: Sequence[Segment]) -> Tensor:
+    def positions(self, segments: Sequence[Segment], batch: Packed) -> Tensor:
         return torch.cat([self.vision.positions(s)[..., s.start :] for s in segments], dim=-1)
 
     def _forward_images(self, segment: Segment, slots: Tensor) -> Tensor:

@@ -83,10 +83,10 @@ def test_running_out_of_memory_shrinks_the_step_or_fails_it(most):
     runner = build_runner(tiny_model(max_position_embeddings=512), cache_gb=0.01)
     forward = runner.forward
 
-    def cramped(segments, slots):
-        if len(slots) > most:
+    def cramped(*arguments):
+        if len(arguments[-1].slots) > most:
             raise torch.OutOfMemoryError
-        return forward(segments, slots)
+        return forward(*arguments)
 
     runner.forward = cramped
     engine, tasks = Engine(runner), scored(*[5, 6, 7] * 150)

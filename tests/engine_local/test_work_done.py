@@ -32,7 +32,7 @@ def test_a_workload_costs_its_distinct_tokens(shared, name, distinct):
     runner = build_runner(model, cache_gb=0.05)
     seen = []
     forward = runner.forward
-    runner.forward = lambda segments, slots: seen.append(len(slots)) or forward(segments, slots)
+    runner.forward = lambda *given: seen.append(len(given[-1].slots)) or forward(*given)
     engine = Engine(runner)
     for body in workload.bodies:
         engine.run(scoring(body["prompt"], body["logprobs"]))

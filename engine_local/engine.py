@@ -19,10 +19,10 @@ from logprobe.contract import (
     Rows,
     Task,
 )
-from logprobe.engine_local.lane import Turn
 from logprobe.engine_local.reader import StepReader
 from logprobe.engine_local.runner import Runner, Step
 from logprobe.engine_local.scheduler import Scheduler
+from logprobe.engine_local.stream import Work
 
 _log = logging.getLogger("logprobe.engine")
 
@@ -75,14 +75,14 @@ class Engine:
 
     def step(self) -> list[tuple[int, Output | LogprobeError]]:
         """Runs one forward, and gives its news by request. An error ends its request."""
-        step, turns = self._scheduler.plan(self._suspects.pop() if self._suspects else None)
+        step, works = self._scheduler.plan(self._suspects.pop() if self._suspects else None)
         try:
-            self._compute(step, turns)
+            self._compute(step, works)
         except Exception as error:
-            return [] if self.runner.shrink(error) else self._fail(turns, error)
+            return [] if self.runner.shrink(error) else self._fail(works, error)
         for segment in step.segments:
             self._scheduler.tree.ready[segment.path[segment.start :]] = True
-        outputs = [(turn.lane.request, self._advance(turn)) for turn in turns]
+        outputs = [(work.stream.request, self._advance(work)) for work in works]
         return [(request, output) for request, output in outputs if output is not None]
 
     def run(self, tasks: Sequence[Task]) -> list[Output]:
@@ -114,10 +114,10 @@ class Engine:
                 f"The model's context is {self.runner.context_length} tokens.", param="prompt"
             )
 
-    def _compute(self, step: Step, turns: Sequence[Turn]) -> None:
+    def _compute(self, step: Step, works: Sequence[Work]) -> None:
         if not (step.segments or step.reads):
             return
-        reader = StepReader(self.runner.arrays, self._scheduler.tree.rows, turns)
+        reader = StepReader(self.runner.arrays, self._scheduler.tree.rows, works)
         rows = 0
         for slots, logits in self.runner.run(step):
             if logits.shape != (len(slots), self.runner.vocab_size):
@@ -128,15 +128,15 @@ class Engine:
             raise ModelError("The model did not give the rows that it was asked for.")
         self.rows_computed += rows
         redone = self.runner.redone
-        for turn in turns if len(redone) else ():
-            own = np.isin(redone, turn.lane.path)
-            turn.computed = min(turn.computed + int(own.sum()), len(turn.lane.path))
+        for work in works if len(redone) else ():
+            own = np.isin(redone, work.stream.path)
+            work.computed = min(work.computed + int(own.sum()), len(work.stream.path))
             redone = redone[~own]
 
     def _fail(
-        self, turns: Sequence[Turn], error: Exception
+        self, works: Sequence[Work], error: Exception
     ) -> list[tuple[int, Output | LogprobeError]]:
-        requests = list(dict.fromkeys(turn.lane.request for turn in turns))
+        requests = list(dict.fromkeys(work.stream.request for work in works))
         if len(requests) > 1:
             # Nothing of the step was published, so each can try alone: only the culprit fails.
             self._suspects = requests
@@ -149,29 +149,29 @@ class Engine:
         self.cancel(requests[0])
         return [(requests[0], error)]
 
-    def _advance(self, turn: Turn) -> Output | None:
-        lane, task = turn.lane, turn.lane.task
-        self.tokens_computed += turn.computed
-        lane.computed += turn.computed
-        self._collect_prompt_rows(turn)
-        if not turn.ends_prompt:
+    def _advance(self, work: Work) -> Output | None:
+        stream, task = work.stream, work.stream.task
+        self.tokens_computed += work.computed
+        stream.computed += work.computed
+        self._collect_prompt_rows(work)
+        if not work.ends_prompt:
             return None
         prompt_rows, cached = None, 0
-        if lane.generated == 0:
-            cached = max(0, len(task.ids) - lane.computed)
+        if stream.generated == 0:
+            cached = max(0, len(task.ids) - stream.computed)
             if task.prompt_logprobs is not None:
-                prompt_rows, lane.prompt_rows = Rows.join(lane.prompt_rows), []
-        ids, rows = self._next_token(turn) if turn.samples else ([], None)
-        lane.ids = np.append(lane.ids, np.array(ids, np.int64))
+                prompt_rows, stream.prompt_rows = Rows.join(stream.prompt_rows), []
+        ids, rows = self._next_token(work) if work.samples else ([], None)
+        stream.ids = np.append(stream.ids, np.array(ids, np.int64))
         finish: Literal["stop", "length"] | None = None
         if task.end_ids.intersection(ids):
             finish = "stop"
-        elif lane.generated >= task.max_tokens:
+        elif stream.generated >= task.max_tokens:
             finish = "length"
         if finish:
-            self._scheduler.finish(lane)
+            self._scheduler.finish(stream)
         return Output(
-            task=lane.index,
+            task=stream.index,
             ids=ids,
             rows=rows,
             prompt_rows=prompt_rows,
@@ -179,27 +179,29 @@ class Engine:
             finish=finish,
         )
 
-    def _collect_prompt_rows(self, turn: Turn) -> None:
-        lane, cache = turn.lane, self._scheduler.tree.rows
-        first, until, readout = lane.next_row, turn.rows_until, lane.task.prompt_logprobs
+    def _collect_prompt_rows(self, work: Work) -> None:
+        stream, cache = work.stream, self._scheduler.tree.rows
+        first, until, readout = stream.next_row, work.rows_until, stream.task.prompt_logprobs
         if readout is None or until == first:
             return
         if cache.serves(readout):
             after = slice(first + 1, until + 1)
-            rows = cache.rows(lane.path[first:until], lane.path[after], lane.ids[after], readout.k)
+            rows = cache.rows(
+                stream.path[first:until], stream.path[after], stream.ids[after], readout.k
+            )
         else:
-            positions, parts = zip(*turn.prompt_rows, strict=True)
+            positions, parts = zip(*work.prompt_rows, strict=True)
             rows = Rows.join(parts)[np.argsort(np.concatenate(positions))]
-        lane.prompt_rows.append(rows)
-        lane.next_row = until
+        stream.prompt_rows.append(rows)
+        stream.next_row = until
 
-    def _next_token(self, turn: Turn) -> tuple[list[int], Rows | None]:
-        if turn.token is not None:
-            return [turn.token], turn.token_row
+    def _next_token(self, work: Work) -> tuple[list[int], Rows | None]:
+        if work.token is not None:
+            return [work.token], work.token_row
         cache, tip, readout = (
             self._scheduler.tree.rows,
-            turn.lane.path[-1:],
-            turn.lane.task.logprobs,
+            work.stream.path[-1:],
+            work.stream.task.logprobs,
         )
         row = cache.best(tip, 0 if readout is None else readout.k)
         return row.ids.tolist(), None if readout is None else row

@@ -72,7 +72,7 @@ class Runner(ABC):
     """For a model with recurrent state, how many copies of that state there is room for."""
     overlaps: bool = False
     """The device runs behind the host, and `forward` resolves negative `Packed.ids`."""
-    most_lanes: int | None = None
+    most_streams: int | None = None
     """How many tasks may be under way at once, where the model keeps something for each."""
     redone: Ints = np.empty(0, np.int64)
     """The old nodes that the last `run` had to compute again, and that so were not cached."""

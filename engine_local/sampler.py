@@ -1,8 +1,8 @@
-"""Choosing the next token, for many lanes at once.
+"""Choosing the next token, for many streams at once.
 
 The steps, in order: repetition penalty (over prompt and reply), frequency and presence penalties
 (over the reply), logit bias, the ban on ending before `min_tokens`, the grammar, temperature,
-top-k, top-p, min-p, the draw. Nothing is read back from the device for a single lane.
+top-k, top-p, min-p, the draw. Nothing is read back from the device for a single stream.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 from logprobe.contract import Sampling, Task
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.arrays import Array, Arrays
-from logprobe.engine_local.lane import Lane
 from logprobe.engine_local.reductions import normalize, temper
+from logprobe.engine_local.stream import Stream
 
 
 def takes_best(task: Task, generated: int) -> bool:
@@ -31,11 +31,11 @@ def takes_best(task: Task, generated: int) -> bool:
     )
 
 
-def distributions(arrays: Arrays, logits: Array, lanes: Sequence[Lane]) -> Array:
-    """The logprobs to draw from, [lanes, vocab], given the lanes' logits, which it overwrites."""
-    for index, lane in enumerate(lanes):
-        _adjust(arrays, logits[index], lane.task, lane.ids)
-    settings = [lane.task.sampling for lane in lanes]
+def distributions(arrays: Arrays, logits: Array, streams: Sequence[Stream]) -> Array:
+    """The logprobs to draw from, [streams, vocab], given their logits, which it overwrites."""
+    for index, stream in enumerate(streams):
+        _adjust(arrays, logits[index], stream.task, stream.ids)
+    settings = [stream.task.sampling for stream in streams]
     rows = temper(arrays, logits, [sampling.temperature for sampling in settings])
     greedy = np.array([sampling.temperature == 0 for sampling in settings])
     cut = np.array([bool(s.top_k or s.top_p < 1 or s.min_p) for s in settings]) & ~greedy
@@ -51,16 +51,16 @@ def distributions(arrays: Arrays, logits: Array, lanes: Sequence[Lane]) -> Array
     return rows
 
 
-def draw(arrays: Arrays, logprobs: Array, lanes: Sequence[Lane]) -> Ints:
-    """One token from each row of `logprobs`, [lanes, vocab].
+def draw(arrays: Arrays, logprobs: Array, streams: Sequence[Stream]) -> Ints:
+    """One token from each row of `logprobs`, [streams, vocab].
 
     The noise depends on the seed and the position alone, so neither a batch nor a repeated step
     moves it. With Gumbel noise, rounding can change the token only at a near-tie.
     """
     noisy = arrays.copy(logprobs)
-    for index, lane in enumerate(lanes):
-        if lane.task.sampling.temperature:
-            noisy[index] += arrays.gumbel((lane.seed % 2**64, lane.generated), noisy.shape[1])
+    for index, stream in enumerate(streams):
+        if stream.task.sampling.temperature:
+            noisy[index] += arrays.gumbel((stream.seed % 2**64, stream.generated), noisy.shape[1])
     return arrays.get(arrays.xp.argmax(noisy, axis=1))
 
 

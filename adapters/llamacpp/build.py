@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from logprobe.adapters.llamacpp.context import KV_TYPES, MOST_SEQUENCES, Compute, Context, Entry
 from logprobe.adapters.llamacpp.model import Model
-from logprobe.adapters.llamacpp.runner import LlamaRunner
+from logprobe.adapters.llamacpp.runner import LlamaCppRunner
 from logprobe.contract import LoadError, ModelError
 from logprobe.contract.rows import Floats
 from logprobe.engine_local.arrays import Arrays
@@ -45,7 +45,7 @@ def build_runner(
     kv_type: str = "auto",
     max_model_len: int | None = None,
     cache_gb: float | None = None,
-) -> LlamaRunner:
+) -> LlamaCppRunner:
     """A runner that has been checked against plain decoding. Raises `LoadError`."""
     if kv_type == "auto":
         kv_type = "f32" if model.float32 else "f16"
@@ -64,7 +64,7 @@ def build_runner(
             for shares in (False,) if model.recurrent else (True, False):
                 sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
                 context = Context(model, compute, cells=cache.slots, sequences=sequences)
-                runner = LlamaRunner(context, cache, _arrays(), shares=shares)
+                runner = LlamaCppRunner(context, cache, _arrays(), shares=shares)
                 if (fault := _fault(runner, reference, exact)) is None:
                     return runner
                 runner.close()
@@ -75,7 +75,7 @@ def build_runner(
     raise LoadError(f"'{model.name}' does not score as a causal language model. {fault}")
 
 
-def _fault(runner: LlamaRunner, reference: Reference, exact: bool) -> str | None:
+def _fault(runner: LlamaCppRunner, reference: Reference, exact: bool) -> str | None:
     try:
         error = misfit(row_errors(runner, reference), exact=exact)
     except ModelError as failure:

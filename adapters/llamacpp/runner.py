@@ -24,7 +24,7 @@ _LEAST_WORK = 16
 """A batch, however small, reads all the cells, which costs about as much as this many tokens."""
 
 
-class LlamaRunner(Runner):
+class LlamaCppRunner(Runner):
     """Each leaf of the tree is a sequence.
 
     With `shares`, a node is one cell that belongs to all the leaves below it. Without, each leaf
@@ -39,8 +39,8 @@ class LlamaRunner(Runner):
         self.context_length, self.slots = cache.context_length, cache.slots
         self.step_tokens = context.batch_tokens * (8 if context.model.on_gpu else 1)
         self.reuses_prefixes = shares
-        # The other half stays free to hold the prefixes that the lanes continue.
-        self.most_lanes = self._width = context.sequences // 2
+        # The other half stays free to hold the prefixes that the streams continue.
+        self.most_streams = self._width = context.sequences // 2
         self._context = context
         self._sequences = Sequences(context, cuts=shares)
         self._interrupted = False

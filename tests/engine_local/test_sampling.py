@@ -144,7 +144,7 @@ def test_a_seed_gives_one_output_alone_or_in_a_batch():
 
 
 @pytest.mark.parametrize("name", ARRAYS)
-def test_lanes_with_different_settings_do_not_disturb_each_other(name):
+def test_streams_with_different_settings_do_not_disturb_each_other(name):
     settings = [{}, {"temperature": 0, "logit_bias": {5: 9}}, {"top_k": 3}, {"top_p": 0.5}]
     settings += [{"temperature": 2, "min_p": 0.1}, {"top_k": 50, "frequency_penalty": 2}]
     tasks = [

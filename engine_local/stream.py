@@ -13,7 +13,7 @@ from logprobe.contract.rows import Ints
 NO_SLOTS: Ints = np.empty(0, np.int64)
 
 
-class Lane:
+class Stream:
     """Holds tokens and progress, so that it can give up its path and take it again later."""
 
     def __init__(self, request: int, index: int, task: Task) -> None:
@@ -23,14 +23,14 @@ class Lane:
         self.ids: Ints = np.array(task.ids, np.int64)
         """The prompt, and the reply so far."""
         self.path = NO_SLOTS
-        """The pinned slots of `ids`; empty while the lane waits."""
+        """The pinned slots of `ids`; empty while the stream waits."""
         self.seed = secrets.randbits(64) if task.sampling.seed is None else task.sampling.seed
         self.last_row = len(task.ids) - 1
         """The rows from `next_row` up to here score the prompt."""
         self.next_row = self.last_row if task.prompt_logprobs is None else task.score_from - 1
         self.prompt_rows: list[Rows] = []
         self.computed = 0
-        """Tokens that were computed for this lane and not found in the tree."""
+        """Tokens that were computed for this stream and not found in the tree."""
 
     @property
     def generated(self) -> int:
@@ -38,17 +38,17 @@ class Lane:
 
 
 @dataclass(eq=False)
-class Turn:
-    """A lane's part in one step. Nothing reaches the lane unless the whole step succeeds."""
+class Work:
+    """A stream's part in one step. Nothing reaches the stream unless the whole step succeeds."""
 
-    lane: Lane
+    stream: Stream
     computed: int
     rows_until: int
-    """The step scores the prompt's rows from `lane.next_row` up to here."""
+    """The step scores the prompt's rows from `stream.next_row` up to here."""
     uncached: Ints
     """Those of them that need the head."""
     ends_prompt: bool
-    """After this step every token of the lane is computed and scored."""
+    """After this step every token of the stream is computed and scored."""
     prompt_rows: list[tuple[Ints, Rows]] = field(default_factory=list)
     """Positions and their rows, for a readout that the row cache does not serve."""
     token: int | None = None
@@ -56,4 +56,4 @@ class Turn:
 
     @property
     def samples(self) -> bool:
-        return self.ends_prompt and self.lane.task.max_tokens > 0
+        return self.ends_prompt and self.stream.task.max_tokens > 0

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint types
+.PHONY: serve test lint types gpu-report
 
 serve: .venv/.serve
 	$(BIN)/logprobe serve $(ARGS)
@@ -20,6 +20,10 @@ lint: .venv/.dev types
 # mypy cannot follow setuptools' folder mapping, so it is shown the installed layout as symlinks.
 types: .venv/.dev
 	tools/uninstalled $(BIN)/mypy
+
+# No venv, so that it runs on a GPU machine with the torch that is there.
+gpu-report:
+	tools/uninstalled $(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,62 @@
+"""Tokenises a long text a chunk at a time, since a tokenizer needs over 100 bytes for each byte."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+from logprobe.contract.errors import RequestError
+
+Encode = Callable[[str], list[int]]
+
+CHUNK = 2**15
+"""The usual length of a chunk, in characters. A shorter text is tokenised whole."""
+LONGEST_CHUNK = 2**21
+_MARGIN = 256
+"""How many characters on each side of a cut are tokenised to test it."""
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
+
+
+def encode_in_chunks(encode: Encode, text: str) -> Iterator[list[int]]:
+    """Lists of ids which, joined, equal `encode(text)`. Each is made only when it is asked for.
+
+    Raises `RequestError` where the text goes on for `LONGEST_CHUNK` with no place to cut it.
+    """
+    start, lead = 0, 0
+    while start < len(text):
+        end, next_lead = _next_cut(encode, text, start)
+        # The margin takes whatever the tokenizer does at the start of a text, such as add a space.
+        yield encode(text[max(0, start - _MARGIN) : end])[lead:]
+        start, lead = end, next_lead
+
+
+def least_tokens(encode: Encode, text: str, enough: int) -> int:
+    """A lower bound on the tokens of `text`, which stops counting once it is above `enough`.
+
+    It is 0, at no cost, for a text that is cheap to tokenise whole. Raises `RequestError`.
+    """
+    count = 0
+    if len(text) > max(CHUNK, enough):
+        for ids in encode_in_chunks(encode, text):
+            if (count := count + len(ids)) > enough:
+                break
+    return count
+
+
+def _next_cut(encode: Encode, text: str, start: int) -> tuple[int, int]:
+    """The end of a word whose tokens do not depend on what follows, and its margin's tokens."""
+    at, last, step = start + CHUNK, start + LONGEST_CHUNK, 1
+    while found := _WORD_END.search(text, at, last):
+        cut = found.start()
+        before = encode(text[cut - _MARGIN : cut])
+        if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+            return cut, len(before)
+        at, step = cut + step, min(2 * step + 1, CHUNK)
+    if len(text) > last:
+        raise RequestError(
+            f"The text goes on for over {LONGEST_CHUNK:,} characters without a break between "
+            "words, which is too long to tokenise.",
+            param="prompt",
+            code="string_above_max_length",
+        )
+    return len(text), 0

@@ -1,0 +1,45 @@
+"""The rules on BOS and control tokens, which are the same for every tokenizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from logprobe.contract.errors import UnsupportedError
+from logprobe.contract.tokenizer import Tokenizer
+
+Ids = tuple[int, ...]
+
+
+def added_around(bare: Sequence[int], full: Sequence[int]) -> tuple[Ids, Ids] | None:
+    """What a tokenizer put before and after `bare` to make `full`, if `full` holds it."""
+    for start in range(len(full) - len(bare) + 1):
+        if bare and full[start : start + len(bare)] == bare:
+            return tuple(full[:start]), tuple(full[start + len(bare) :])
+    return None
+
+
+def missing_prefix(tokenizer: Tokenizer, ids: Sequence[int]) -> Ids:
+    """What `add_special_tokens` puts before `ids`. A BOS is never doubled."""
+    prefix = tuple(tokenizer.prefix_ids)
+    return () if tuple(ids[: len(prefix)]) == prefix else prefix
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Finds these control tokens as a tokenizer does, longest first. `split` keeps them."""
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def check_spelled_out(tokenizer: Tokenizer, parts: Sequence[str | int], ids: Sequence[int]) -> None:
+    """Raises `UnsupportedError` if a string among `parts` became a control token in `ids`.
+
+    That happens where the vocabulary's own merges reach the token's spelling.
+    """
+    unknown = tokenizer.controls.get(tokenizer.special_tokens.get("unk_token", ""))
+    controls = set(tokenizer.controls.values()) - {unknown}
+    if sum(token in controls for token in ids) > sum(part in controls for part in parts):
+        raise UnsupportedError(
+            "This model cannot read a control token's spelling as plain text.",
+            param="allow_special_tokens",
+        )

@@ -80,6 +80,8 @@ class ChatPrompt:
     add_special_tokens: bool = False
     allow_special_tokens: bool = False
     tools: tuple[Tool, ...] = ()
+    reasoning_effort: str | None = None
+    """One of OpenAI's levels, from "none" to "max"."""
 
     @property
     def has_calls(self) -> bool:
@@ -150,3 +152,5 @@ class Job:
     cache_salt: str | None = None
     format: Format | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    whole: bool = False
+    """Nobody reads the reply before it ends, so a backend may hold all of it back."""

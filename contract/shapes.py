@@ -13,10 +13,11 @@ Schema = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class JsonFormat:
-    """JSON that is valid under `schema`."""
+    """JSON that is valid under `schema`. `strict` is the client's own, for a hosted API."""
 
     kind: ClassVar[FormatKind] = "json"
     schema: Schema
+    strict: bool | None = None
 
 
 @dataclass(frozen=True)

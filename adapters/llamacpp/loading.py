@@ -10,7 +10,7 @@ from pathlib import Path
 from logprobe.adapters.extras import require
 from logprobe.adapters.token_backend import TokenBackend
 from logprobe.contract import LoadError
-from logprobe.contract.errors import first_sentence
+from logprobe.contract.errors import OptionError, first_sentence
 from logprobe.engine_local import Engine, EngineModel
 
 BINDINGS = "0.3.38"
@@ -28,8 +28,11 @@ def load_llamacpp(
     kv_type: str = "auto",
     max_model_len: int | None = None,
     cache_gb: float | None = None,
+    runner: str | None = None,
 ) -> TokenBackend:
     """Loads a GGUF file by its path, or as `owner/repo:file.gguf`. Raises `LoadError`."""
+    if runner not in (None, "llamacpp"):
+        raise OptionError("runner", f"cannot be '{runner}': only 'llamacpp' runs a GGUF file.")
     require("llamacpp", "llama_cpp", "jinja2", "huggingface_hub")
     if (found := version("llama-cpp-python")) != BINDINGS:
         raise LoadError(
@@ -45,7 +48,7 @@ def load_llamacpp(
     # OpenMP keeps a team for each thread that has ever computed, and stops spinning once the teams
     # outnumber the cores, which slows decoding by half. This thread's team ends with it.
     with ThreadPoolExecutor(1) as checker:
-        runner = checker.submit(
+        checked = checker.submit(
             build_runner,
             weights,
             threads=threads,
@@ -53,7 +56,7 @@ def load_llamacpp(
             max_model_len=max_model_len,
             cache_gb=cache_gb,
         ).result()
-    return TokenBackend(EngineModel(Engine(runner)), tokenizer)
+    return TokenBackend(EngineModel(Engine(checked)), tokenizer)
 
 
 def _locate(model: str) -> Path:

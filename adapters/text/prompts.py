@@ -117,11 +117,17 @@ class PromptEncoder:
         return self._images.expand(rendered, images) if self._images and images else rendered
 
     def _render(self, prompt: ChatPrompt, messages: list[Any], tools: list[Any]) -> str:
+        variables = {**prompt.chat_template_kwargs, **({"tools": tools} if tools else {})}
+        if prompt.reasoning_effort:
+            if "reasoning_effort" not in (self._tokenizer.chat_template or ""):
+                message = "This model's chat template takes no 'reasoning_effort'."
+                raise UnsupportedError(message, param="reasoning_effort")
+            variables["reasoning_effort"] = prompt.reasoning_effort
         return self._tokenizer.render_chat(
             messages,
             add_generation_prompt=prompt.add_generation_prompt,
             continue_final_message=prompt.continue_final_message,
-            variables={**prompt.chat_template_kwargs, **({"tools": tools} if tools else {})},
+            variables=variables,
         )
 
 

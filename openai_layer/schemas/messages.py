@@ -18,6 +18,8 @@ Files = Mapping[str, bytes]
 _OWNERS = {"reasoning_content": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
 _MISSING = "missing_required_parameter"
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class ImageUrl(Strict):
     url: str
@@ -148,6 +150,8 @@ class TemplateOptions(Strict):
     """Read a control token's spelling inside a message as that token, not as plain text."""
     tools: ChatTools = Field(default_factory=list)
     """The functions that the model is told of."""
+    reasoning_effort: ReasoningEffort | None = None
+    """How long the model should think, where its template or its host takes that."""
 
     def chat_prompt(self, messages: list[ChatMessage], files: Files) -> ChatPrompt:
         if self.add_generation_prompt and self.continue_final_message:
@@ -166,4 +170,5 @@ class TemplateOptions(Strict):
             add_special_tokens=bool(self.add_special_tokens),
             allow_special_tokens=self.allow_special_tokens,
             tools=declared(self.tools),
+            reasoning_effort=self.reasoning_effort,
         )

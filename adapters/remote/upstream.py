@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
-import random
 import re
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import closing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, closing, contextmanager
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import orjson
+import stamina
 
 from logprobe.adapters.remote.failures import from_reply, from_transport, nonsense
-from logprobe.contract import LoadError, LogprobeError
-from logprobe.contract.errors import OptionError, UpstreamTimeoutError, UpstreamUnavailableError
+from logprobe.contract import LoadError
+from logprobe.contract.errors import OptionError, UpstreamUnavailableError
 
 Json = dict[str, Any]
 
@@ -26,6 +26,11 @@ FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 10.0
 """A longer Retry-After is passed on to the client, whose own time-out we do not know."""
 CONNECTIONS = 64
+
+# stamina warns of each retry with a bare event name, which tells an operator nothing.
+logging.getLogger("stamina").addFilter(
+    lambda record: not getattr(record, "stamina.callable", "").startswith(__name__)
+)
 
 
 class Upstream:
@@ -61,39 +66,34 @@ class Upstream:
             ) from None
         self._pool: tuple[asyncio.AbstractEventLoop, httpx.AsyncHTTPTransport] | None = None
         self._urls: dict[str, httpx.URL] = {}
+        retried = stamina.retry(
+            on=_pause,
+            attempts=1 + RETRIES,
+            timeout=None,
+            wait_initial=FIRST_PAUSE,
+            wait_jitter=FIRST_PAUSE,
+        )
+        self._send, self._send_blocking = retried(self._try), retried(self._try_blocking)
 
     def call_blocking(self, url: str, body: Json | None = None) -> Any:
         """`call`, for a thread that may wait."""
-        request, attempt = self._request(url, body), 0
-        while True:
-            try:
-                with closing(self._blocking.handle_request(request)) as response:
-                    response.read()
-                if response.is_success:
-                    return self._parse(response.content)
-                pause = self._pause(response, attempt)
-            except httpx.HTTPError as error:
-                pause = self._pause(error, attempt)
-            time.sleep(pause)
-            attempt += 1
+        with self._reaching():
+            return self._parse(self._send_blocking(self._request(url, body)).content)
 
     async def call(self, url: str, body: Json | None = None) -> Any:
         """The JSON that a POST of `body` gives, or a GET if there is none."""
-        return self._parse((await self._send(url, body, stream=False)).content)
+        with self._reaching():
+            return self._parse((await self._send(self._request(url, body), stream=False)).content)
 
     async def stream(self, url: str, body: Json) -> AsyncGenerator[Any, None]:
         """Each JSON value of an event stream, or of one a line. Closing it hangs up."""
-        response = await self._send(url, body, stream=True)
-        try:
-            async for line in _lines(response):
-                if line and not line.startswith((b":", b"event:", b"id:", b"retry:")):
-                    data = line.removeprefix(b"data:").strip()
-                    if data != b"[DONE]":
-                        yield self._parse(data)
-        except httpx.HTTPError as error:
-            raise from_transport(error, self._timeout) from None
-        finally:
-            await response.aclose()
+        with self._reaching():
+            async with aclosing(await self._send(self._request(url, body), stream=True)) as reply:
+                async for line in _lines(reply):
+                    if line and not line.startswith((b":", b"event:", b"id:", b"retry:")):
+                        data = line.removeprefix(b"data:").strip()
+                        if data != b"[DONE]":
+                            yield self._parse(data)
 
     async def release(self) -> None:
         """Closes the connections of the running event loop."""
@@ -122,41 +122,31 @@ class Upstream:
             extensions={"timeout": self._waits},
         )
 
-    async def _send(self, url: str, body: Json | None, *, stream: bool) -> httpx.Response:
-        """Tries again only until a reply begins, so that no token can be given twice."""
-        request, attempt = self._request(url, body), 0
-        while True:
-            try:
-                response = await self._transport().handle_async_request(request)
-                if stream and response.is_success:
-                    return response
-                try:
-                    await response.aread()
-                finally:
-                    await response.aclose()
-                if response.is_success:
-                    return response
-                pause = self._pause(response, attempt)
-            except httpx.HTTPError as error:
-                pause = self._pause(error, attempt)
-            await asyncio.sleep(pause)
-            attempt += 1
+    def _try_blocking(self, request: httpx.Request) -> httpx.Response:
+        with closing(self._blocking.handle_request(request)) as response:
+            response.read()
+        return self._successful(response)
 
-    def _pause(self, outcome: httpx.Response | httpx.HTTPError, attempt: int) -> float:
-        """How long to wait before the next attempt. Raises the failure if there is to be none."""
-        failure: LogprobeError
-        if isinstance(outcome, httpx.Response):
-            retry_after = outcome.headers.get("retry-after")
-            failure = from_reply(outcome.status_code, self._error(outcome.content), retry_after)
-            passing = isinstance(failure, UpstreamUnavailableError)
-        else:
-            failure = from_transport(outcome, self._timeout)
-            # A server that is slow would only get the same work again.
-            passing = not isinstance(failure, UpstreamTimeoutError)
-        asked = failure.retry_after or 0.0
-        if not passing or attempt >= RETRIES or asked > LONGEST_PAUSE:
-            raise failure from None
-        return max(asked, FIRST_PAUSE * 2.0**attempt * random.uniform(0.5, 1))
+    async def _try(self, request: httpx.Request, *, stream: bool) -> httpx.Response:
+        """Ends where a stream begins, so that no retry can give a token twice."""
+        response = await self._transport().handle_async_request(request)
+        if not (stream and response.is_success):
+            async with aclosing(response):
+                await response.aread()
+        return self._successful(response)
+
+    def _successful(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        retry_after = response.headers.get("retry-after")
+        raise from_reply(response.status_code, self._error(response.content), retry_after)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            raise from_transport(error, self._timeout) from None
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -181,6 +171,16 @@ class Upstream:
 
 
 _TGI_STATUS = {"validation": 422, "overloaded": 429}
+
+
+def _pause(error: Exception) -> bool | float:
+    """Whether to try again, or the seconds after which the upstream asked for that."""
+    if isinstance(error, UpstreamUnavailableError):
+        asked = error.retry_after or 0.0
+        return asked <= LONGEST_PAUSE and (asked or True)
+    # A server that is slow would only get the same work again.
+    slow = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
+    return isinstance(error, httpx.HTTPError) and not slow
 
 
 def check_url(url: str) -> str:

@@ -117,7 +117,14 @@ def _greeting(url: str, backends: Mapping[str, Backend]) -> str:
     else:
         body |= {"prompt": text, "logprobs": 2, "echo": backend.capabilities.prompt_logprobs}
     data = shlex.quote(json.dumps(body | {"max_tokens": 1}))
-    return f"Serving {', '.join(backends)} at {url} - try: curl {url}/{route} -d {data}"
+    runners = ", ".join(filter(None, dict.fromkeys(map(_runner, backends.values()))))
+    place = f"{url} on {runners}" if runners else url
+    return f"Serving {', '.join(backends)} at {place} - try: curl {url}/{route} -d {data}"
+
+
+def _runner(backend: Backend) -> str | None:
+    runner = backend.capabilities.runner
+    return f"{runner} (repeatable)" if runner and backend.capabilities.repeatable else runner
 
 
 def _refusal(host: str, port: int, error: Exception) -> LoadError:

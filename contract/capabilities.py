@@ -40,6 +40,12 @@ class Capabilities:
     token_masks: bool = False
     """The model samples only what a task's `grammar` allows."""
     embeddings: bool = False
+    repeatable: bool = False
+    """A raw logprob depends on the model and the tokens before it alone, to the last bit."""
+    runner: str | None = None
+    """What computes a model that runs in this process, such as `cpu-kernels`."""
+    runner_note: str | None = None
+    """A sentence on why a faster runner was passed over."""
 
     def check(self, job: Job) -> None:
         """Raises a `RequestError` that names the first part of `job` that cannot be served."""

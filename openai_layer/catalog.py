@@ -57,11 +57,13 @@ class Catalog:
             name: sorted(value) if isinstance(value, frozenset) else value
             for name, value in asdict(model.backend.capabilities).items()
         }
+        runner = {name: capabilities.pop(name) for name in ("runner", "runner_note")}
         return {
             "id": model.name,
             "object": "model",
             "created": self._created,
             "owned_by": "logprobe",
             "max_model_len": model.backend.capabilities.context_length,
+            **runner,
             "capabilities": capabilities | {"max_logprobs": model.max_logprobs},
         }

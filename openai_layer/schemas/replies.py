@@ -187,7 +187,7 @@ class Candidate(Reply):
     logprob: float
     """The sum over `tokens`."""
     end_logprob: float | None
-    """The part of `logprob` that ends the turn, if that was scored."""
+    """The part of `logprob` that is the end of the turn, or `end`, if that was scored."""
     probability: float
     """The share among the candidates, after `normalize`."""
     is_greedy: bool
@@ -243,6 +243,8 @@ class ModelCapabilities(Reply):
     token_masks: bool
     """Formats and calls are enforced by this server, and not by one behind it."""
     embeddings: bool
+    repeatable: bool
+    """A raw logprob depends on the model and the tokens before it alone, to the last bit."""
 
 
 class ModelCard(Reply):
@@ -251,6 +253,10 @@ class ModelCard(Reply):
     created: int
     owned_by: str
     max_model_len: int | None
+    runner: str | None
+    """What computes the model. Null where another server does."""
+    runner_note: str | None
+    """Why a faster runner was passed over."""
     capabilities: ModelCapabilities
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -12,7 +12,15 @@ import numpy as np
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import ModelError, RequestError, UnsupportedError
 from logprobe.contract.events import Finished, Started
-from logprobe.contract.jobs import Job, Prompt, Readout, TextPrompt, TokenPrompt, images_of
+from logprobe.contract.jobs import (
+    ChatPrompt,
+    Job,
+    Prompt,
+    Readout,
+    TextPrompt,
+    TokenPrompt,
+    images_of,
+)
 from logprobe.contract.likelihood.seams import Candidate, join, shared_length
 from logprobe.contract.rows import ZERO_PROBABILITY, Rows
 
@@ -21,7 +29,7 @@ Normalize = Literal["none", "tokens", "bytes"]
 
 @dataclass(frozen=True, kw_only=True)
 class CandidateScore:
-    """`logprob` is the sum over `rows`, whose last tokens, worth `end_logprob`, close the turn."""
+    """`logprob` is the sum over `rows`, whose last tokens, worth `end_logprob`, close it."""
 
     index: int
     text: str
@@ -51,7 +59,7 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class _Run:
-    """What came back for one candidate. The last `ending` tokens close the turn."""
+    """What came back for one candidate. The last `ending` tokens close it."""
 
     started: Started
     finished: Finished
@@ -63,6 +71,7 @@ async def likelihood(
     context: Prompt,
     candidates: Sequence[Candidate],
     *,
+    end: str | None = None,
     end_of_turn: bool = True,
     normalize: Normalize = "none",
     k: int = 0,
@@ -71,20 +80,25 @@ async def likelihood(
     """Scores each candidate, a text or ids, as what follows `context`, with `k` alternatives.
 
     After messages a candidate is the assistant's reply, or the rest of a last message of the
-    assistant's, and `end_of_turn` scores the token that closes it too. Raises `RequestError`.
+    assistant's, and `end_of_turn` scores the token that closes it too. After a text or ids,
+    `end` closes every candidate, so that none gains by being the start of another.
+    Raises `RequestError`.
     """
     # One alternative at least, since not every backend knows ranks, and `is_greedy` needs them.
     job = Job(prompt=context, max_tokens=0, prompt_logprobs=Readout(k or 1), cache_salt=cache_salt)
     _check(backend, job, candidates, normalize)
+    if (end := end or "") and isinstance(context, ChatPrompt):
+        message = "'end' needs a 'prompt': after messages, the end of the turn closes a candidate."
+        raise RequestError(message, param="end", code="invalid_parameter_combination")
     try:
-        seam, runs = await _by_ids(backend, job, candidates, end_of_turn)
+        seam, runs = await _by_ids(backend, job, candidates, end, end_of_turn)
     except _NoIdsError:
-        seam, runs = await _by_texts(backend, job, candidates)
+        seam, runs = await _by_texts(backend, job, candidates, end)
     scores = [
         _score(backend, index, candidate, run, seam, k)
         for index, (candidate, run) in enumerate(zip(candidates, runs, strict=True))
     ]
-    shares = _shares(scores, candidates, normalize)
+    shares = _shares(scores, candidates, end, normalize)
     return Likelihood(
         candidates=tuple(replace(s, probability=p) for s, p in zip(scores, shares, strict=True)),
         best=shares.index(max(shares)),
@@ -113,17 +127,19 @@ def _check(backend: Backend, job: Job, candidates: Sequence[Candidate], normaliz
 
 
 async def _by_ids(
-    backend: Backend, job: Job, candidates: Sequence[Candidate], end_of_turn: bool
+    backend: Backend, job: Job, candidates: Sequence[Candidate], end: str, end_of_turn: bool
 ) -> tuple[int, list[_Run]]:
     if not (backend.capabilities.token_ids and backend.capabilities.completions):
         raise _NoIdsError
     try:
-        own, joints = await join(backend, job.prompt, candidates, end_of_turn=end_of_turn)
+        own, joints = await join(backend, job.prompt, candidates, end=end, end_of_turn=end_of_turn)
     except UnsupportedError as error:
         if error.param == "model":
             raise _NoIdsError from error
         raise
     seam = _seam(own, [joint.ids for joint in joints])
+    _check_distinct(candidates, [joint.ids[seam:] for joint in joints])
+    _check_endings(end, [joint.ending for joint in joints])
     images = images_of(job.prompt)
     jobs = [replace(job, prompt=TokenPrompt(j.ids, images), score_from=seam) for j in joints]
     runs = await _run(backend, jobs)
@@ -133,7 +149,7 @@ async def _by_ids(
 
 
 async def _by_texts(
-    backend: Backend, job: Job, candidates: Sequence[Candidate]
+    backend: Backend, job: Job, candidates: Sequence[Candidate], end: str
 ) -> tuple[int, list[_Run]]:
     """Scores the context alone too, to see how it is tokenised."""
     context, texts = job.prompt, [c for c in candidates if isinstance(c, str)]
@@ -143,10 +159,43 @@ async def _by_texts(
             "candidates.",
             param="candidates" if isinstance(context, TextPrompt) else "prompt",
         )
-    prompts = [replace(context, text=context.text + text) for text in ("", *texts)]
+    prompts = [context, *(replace(context, text=context.text + text + end) for text in texts)]
     runs = await _run(backend, [replace(job, prompt=prompt) for prompt in prompts])
     own, *joints = ([run.started.pieces[token] for token in run.started.ids] for run in runs)
-    return _seam(own, joints), runs[1:]
+    seam = _seam(own, joints)
+    _check_distinct(texts, [tuple(joint[seam:]) for joint in joints])
+    endings = [_spelling(end.encode(), joint[seam:]) for joint in joints]
+    _check_endings(end, endings)
+    return seam, [replace(run, ending=n) for run, n in zip(runs[1:], endings, strict=True)]
+
+
+def _spelling(end: bytes, pieces: Sequence[bytes]) -> int:
+    """How many of the last `pieces` it takes to spell `end`, or 0 if they do not."""
+    counts = range(len(pieces) + 1)
+    return next((n for n in counts if b"".join(pieces[len(pieces) - n :]).endswith(end)), 0)
+
+
+def _check_distinct(candidates: Sequence[Candidate], tokens: Sequence[Hashable]) -> None:
+    """Different texts with the same tokens would tie, whatever the model thinks of them."""
+    texts: dict[Hashable, str] = {}
+    for candidate, key in zip(candidates, tokens, strict=True):
+        if isinstance(candidate, str) and texts.setdefault(key, candidate) != candidate:
+            raise RequestError(
+                f"This model cannot tell {texts[key][:60]!r} from {candidate[:60]!r}, since both "
+                "become the same tokens. Its vocabulary may lack their characters.",
+                param="candidates",
+                code="indistinct_candidates",
+            )
+
+
+def _check_endings(end: str, endings: Sequence[int]) -> None:
+    if end and not all(endings):
+        raise RequestError(
+            f"This model's tokenizer drops {end[:60]!r}, so that cannot end a candidate. Choose "
+            "another end, such as '.'.",
+            param="end",
+            code="invalid_value",
+        )
 
 
 def _seam(own: Sequence[object], joints: Sequence[Sequence[object]]) -> int:
@@ -218,14 +267,17 @@ def _is_impossible(rows: Rows) -> bool:
 
 
 def _shares(
-    scores: Sequence[CandidateScore], candidates: Sequence[Candidate], normalize: Normalize
+    scores: Sequence[CandidateScore],
+    candidates: Sequence[Candidate],
+    end: str,
+    normalize: Normalize,
 ) -> list[float]:
     values = np.array([-np.inf if _is_impossible(s.rows) else s.logprob for s in scores])
     if normalize == "tokens":
         values /= [len(score.rows) for score in scores]
     elif normalize == "bytes":
         pairs = zip(candidates, scores, strict=True)
-        values /= [max(1, len(_bytes(candidate, score.pieces))) for candidate, score in pairs]
+        values /= [max(1, len(_bytes(each, score.pieces) + end.encode())) for each, score in pairs]
     if np.isinf(values).all():
         return [0.0] * len(scores)
     return [float(share) for share in np.exp(values - np.logaddexp.reduce(values))]

@@ -19,7 +19,7 @@ Candidate = str | Sequence[int]
 
 @dataclass(frozen=True)
 class Joint:
-    """A context with one candidate. The last `ending` ids close the turn."""
+    """A context with one candidate. The last `ending` ids close the candidate."""
 
     ids: tuple[int, ...]
     ending: int = 0
@@ -33,21 +33,33 @@ class PlainPrompt(TextPrompt):
 
 
 async def join(
-    backend: Backend, context: Prompt, candidates: Sequence[Candidate], *, end_of_turn: bool
+    backend: Backend,
+    context: Prompt,
+    candidates: Sequence[Candidate],
+    *,
+    end: str = "",
+    end_of_turn: bool,
 ) -> tuple[tuple[int, ...], list[Joint]]:
     """The context's own ids, and those of the context with each candidate."""
     if isinstance(context, ChatPrompt):
         return await _join_replies(backend, context, candidates, end_of_turn)
     own = await _open_ids(backend, context)
+
+    async def followed_by(text: str) -> tuple[int, ...]:
+        if isinstance(context, TextPrompt):
+            return await _open_ids(backend, replace(context, text=context.text + text))
+        return own + await _mid_text_ids(backend, text)
+
+    end_ids = await _mid_text_ids(backend, end) if end else ()
     joints = []
     for candidate in candidates:
-        if not isinstance(candidate, str):
-            ids = (*own, *candidate)
-        elif isinstance(context, TextPrompt):
-            ids = await _open_ids(backend, replace(context, text=context.text + candidate))
+        if isinstance(candidate, str):
+            bare = await followed_by(candidate)
+            ids = await followed_by(candidate + end) if end else bare
         else:
-            ids = own + await _mid_text_ids(backend, candidate)
-        joints.append(Joint(ids))
+            bare = (*own, *candidate)
+            ids = bare + end_ids
+        joints.append(Joint(ids, len(ids) - shared_length(bare, ids)))
     return own, joints
 
 

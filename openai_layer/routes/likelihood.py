@@ -58,6 +58,7 @@ async def _answer(body: LikelihoodRequest, model: Model) -> Response:
             model.backend,
             context,
             body.candidates,
+            end=body.end,
             end_of_turn=body.end_of_turn is not False,
             normalize=body.normalize,
             k=k,

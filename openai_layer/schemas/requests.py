@@ -229,6 +229,8 @@ class LikelihoodRequest(ContextRequest):
     """The answers to score: texts, or lists of token ids."""
     end_of_turn: bool | None = None
     """Score the token that ends the reply too. On by default with `messages`."""
+    end: Annotated[str, Field(min_length=1)] | None = None
+    """With `prompt`, a text that closes every candidate and is scored with it, such as "."."""
     normalize: Normalize = "none"
     """What each logprob is divided by before `probability` and `best` are worked out."""
     top_logprobs: Alternatives = 0

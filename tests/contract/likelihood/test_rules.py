@@ -82,6 +82,31 @@ def test_a_reply_is_scored_through_its_end_token_and_no_further(client):
     assert reply["total_logprob"] == pytest.approx(both)
 
 
+@pytest.mark.parametrize("prompt", ["Hello", encode("Hello")])
+def test_an_end_closes_every_candidate(client, prompt):
+    reply = ask(client, prompt=prompt, candidates=["a", "ab", [97], "a\n"], end="\n")
+    context, expected = encode("Hello"), [encode(t) for t in ("a\n", "ab\n", "a\n", "a\n\n")]
+    assert scored_ids(reply) == expected
+    assert column(reply, "text") == ["a", "ab", "a", "a\n"]
+    assert column(reply, "logprob") == pytest.approx([chance(context, e) for e in expected])
+    ends = [chance([*context, *e[:-1]], e[-1:]) for e in expected]
+    assert column(reply, "end_logprob") == pytest.approx(ends)
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_what_the_vocabulary_cannot_spell_is_refused(serve, ids):
+    backend = toy_backend() if ids else TextOnly()
+    lossy = str.maketrans({"好": "?", "坏": "?", "\n": ""})
+    (backend if ids else backend._toy).tokenizer.encode = lambda t: encode(t.translate(lossy))
+    client = serve(backend)
+    same = client.refusal(ROUTE, prompt="x", candidates=["好", "a", "坏"])
+    assert same == (400, "candidates", "indistinct_candidates")
+    dropped = client.refusal(ROUTE, prompt="x", candidates=["a", "ab"], end="\n")
+    assert dropped == (400, "end", "invalid_value")
+    reply = ask(client, prompt="x", candidates=["a", "a"], end=".!")
+    assert column(reply, "end_logprob") == pytest.approx([chance([*b"xa"], [*b".!"])] * 2)
+
+
 def test_a_control_token_in_a_candidate_is_text_unless_allowed(client):
     body = {"messages": HELLO, "candidates": ["a<|end|>b"]}
     assert scored_ids(ask(client, **body)) == [[*b"a<|end|>b", END]]
@@ -204,6 +229,8 @@ def test_a_backend_that_cannot_score_or_scores_short():
         ({"prompt": "a", "candidates": [[9999]]}, "candidates[0]", None),
         ({"prompt": "a", "candidates": ["b" * 512]}, "prompt", "context_length_exceeded"),
         ({"prompt": "a", "end_of_turn": True}, "end_of_turn", COMBINATION),
+        ({"messages": HELLO, "end": "."}, "end", COMBINATION),
+        ({"prompt": "a", "end": ""}, "end", "string_below_min_length"),
         ({"prompt": "a", "normalize": "words"}, "normalize", "invalid_value"),
         ({"prompt": "a", "top_logprobs": 101}, "top_logprobs", "integer_above_max_value"),
         ({"prompt": "a", "stream": True}, "stream", "unsupported_parameter"),

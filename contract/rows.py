@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,16 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, which: slice | Ints) -> Rows:
-        return Rows(*(getattr(self, column.name)[which] for column in fields(self)))
+        return _checked_already(
+            {
+                "ids": self.ids[which],
+                "logprobs": self.logprobs[which],
+                "ranks": self.ranks[which],
+                "top_ids": self.top_ids[which],
+                "top_logprobs": self.top_logprobs[which],
+                "top_ranks": self.top_ranks[which],
+            }
+        )
 
     @staticmethod
     def join(parts: Sequence[Rows]) -> Rows:
@@ -56,6 +65,13 @@ class Rows:
         if not parts:
             ints, floats = np.empty(0, np.int64), np.empty(0, np.float32)
             return Rows(ints, floats, ints, ints[:, None], floats[:, None], ints[:, None])
-        return Rows(
-            *(np.concatenate([getattr(part, c.name) for part in parts]) for c in fields(Rows))
+        return _checked_already(
+            {name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
         )
+
+
+def _checked_already(columns: dict[str, Ints | Floats]) -> Rows:
+    """Rows made of checked rows. Checking them again would slow every stream's every step."""
+    rows = object.__new__(Rows)
+    object.__setattr__(rows, "__dict__", columns)
+    return rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -33,6 +32,7 @@ from logprobe.contract import (
     Tokenizer,
     TokenModel,
 )
+from logprobe.contract.threads import in_thread, stop_if_abandoned
 
 
 class TokenBackend(Backend):
@@ -60,7 +60,7 @@ class TokenBackend(Backend):
         )
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
-        choices = await asyncio.to_thread(self._prepare, jobs)
+        choices = await in_thread(self._prepare, jobs)
         unfinished = len(choices)
         async with aclosing(self.model.run([choice.task for choice in choices])) as outputs:
             async for output in outputs:
@@ -73,7 +73,7 @@ class TokenBackend(Backend):
             raise ModelError("The model stopped before it had finished.")
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return (await asyncio.to_thread(self._encoder.encode, prompt)).ids
+        return (await in_thread(self._encoder.encode, prompt)).ids
 
     def healthy(self) -> bool:
         return self.model.healthy()
@@ -87,6 +87,7 @@ class TokenBackend(Backend):
     def _prepare(self, jobs: Sequence[Job]) -> list[_Choice]:
         choices: list[_Choice] = []
         for index, job in enumerate(jobs):
+            stop_if_abandoned()
             previous = jobs[index - 1]
             if not (index and job.prompt is previous.prompt and job.echo == previous.echo):
                 encoded = self._encoder.encode(job.prompt)

@@ -11,7 +11,7 @@ from logprobe.contract.backend import Backend
 from logprobe.contract.errors import RequestError, UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from logprobe.contract.likelihood.replies import SAMPLE, open_replies, unplaceable
-from logprobe.contract.likelihood.replies import shared_length as shared_length
+from logprobe.contract.sequences import shared_length as shared_length
 from logprobe.contract.tokenizer import Tokenizer
 
 Candidate = str | Sequence[int]

@@ -1,0 +1,34 @@
+"""Slow work on a thread, which stops once nobody waits for it."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """`asyncio.to_thread`, but cancelling it ends `work` at its next `stop_if_abandoned`."""
+    abandoned = threading.Event()
+
+    def run() -> T:
+        _abandoned.set(abandoned)
+        return work(*args, **kwargs)
+
+    try:
+        return await asyncio.to_thread(run)
+    finally:
+        abandoned.set()
+
+
+def stop_if_abandoned() -> None:
+    """Call this between the steps of long work. Outside `in_thread` it does nothing."""
+    if (abandoned := _abandoned.get()) is not None and abandoned.is_set():
+        raise asyncio.CancelledError

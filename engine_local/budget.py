@@ -31,12 +31,13 @@ class CacheSize:
 class Budget:
     """`firm` says that the user chose `context_length`, so it must not be shortened.
 
-    A `cache_bytes` of 0 asks for the least that serves, which is room for one context.
+    A `cache_bytes` of 0 asks for the least that serves, which is room for one context. None
+    leaves the size to a runner that plans from its device's free memory.
     """
 
     context_length: int
     firm: bool
-    cache_bytes: int
+    cache_bytes: int | None
 
     @classmethod
     def plan(cls, limit: int | None, max_model_len: int | None, cache_gb: float | None) -> Budget:
@@ -53,6 +54,9 @@ class Budget:
 
     def cache_size(self, bytes_per_slot: int, bytes_per_snapshot: int = 0) -> CacheSize:
         """Shares the cache's bytes out between nodes and snapshots."""
+        if self.cache_bytes is None:
+            usual = replace(self, cache_bytes=int(DEFAULT_CACHE_GB * 2**30))
+            return usual.cache_size(bytes_per_slot, bytes_per_snapshot)
         if not bytes_per_snapshot:
             return self._for_nodes(bytes_per_slot)
         snapshots = self.cache_bytes // _SNAPSHOT_SHARE // bytes_per_snapshot

@@ -26,3 +26,11 @@ class Weight:
     def of(cls, tensor: Tensor) -> Weight:
         """A weight that is already in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach().__getitem__)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
+        """The result of `change`, which runs at each read, and so should be a view or small."""
+        result = change(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        return Weight(tuple(result.shape), result.dtype, lambda rows: change(self.read())[rows])
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Weight:
+        return self.map(lambda whole: whole[index])

@@ -1,6 +1,6 @@
 """What a backend is: jobs, events, capabilities and errors. Standard library and numpy only."""
 
-from logprobe.contract.backend import Backend
+from logprobe.contract.backend import Backend, Embeddings
 from logprobe.contract.capabilities import Capabilities
 from logprobe.contract.errors import (
     ContextLengthError,
@@ -24,7 +24,8 @@ from logprobe.contract.jobs import (
     TokenPrompt,
 )
 from logprobe.contract.rows import ZERO_PROBABILITY, Rows
-from logprobe.contract.token_model import Output, Task, TokenModel
+from logprobe.contract.shapes import Format, Tool
+from logprobe.contract.token_model import Grammar, Output, Task, TokenModel
 from logprobe.contract.tokenizer import Tokenizer
 
 __all__ = [
@@ -33,10 +34,13 @@ __all__ = [
     "Capabilities",
     "ChatPrompt",
     "ContextLengthError",
+    "Embeddings",
     "Event",
     "FinishReason",
     "Finished",
+    "Format",
     "Generated",
+    "Grammar",
     "Image",
     "Job",
     "LoadError",
@@ -56,5 +60,6 @@ __all__ = [
     "TokenModel",
     "TokenPrompt",
     "Tokenizer",
+    "Tool",
     "UnsupportedError",
 ]

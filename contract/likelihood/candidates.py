@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
 
+from logprobe.contract.audit import Scored, score_prompts
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import ModelError, RequestError, UnsupportedError
-from logprobe.contract.events import Finished, Started
 from logprobe.contract.jobs import (
     ChatPrompt,
     Job,
@@ -57,13 +56,8 @@ class Likelihood:
     cached_tokens: int
 
 
-@dataclass(frozen=True)
-class _Run:
-    """What came back for one candidate. The last `ending` tokens close it."""
-
-    started: Started
-    finished: Finished
-    ending: int = 0
+_Run = tuple[Scored, int]
+"""What came back for one candidate, and how many of its last tokens close it."""
 
 
 async def likelihood(
@@ -104,7 +98,7 @@ async def likelihood(
         best=shares.index(max(shares)),
         total_logprob=_total(scores, backend.capabilities.token_ids),
         prompt_tokens=seam + sum(len(score.rows) for score in scores),
-        cached_tokens=min(seam, *(run.finished.cached_tokens for run in runs)),
+        cached_tokens=min(seam, *(run.finished.cached_tokens for run, _ in runs)),
     )
 
 
@@ -142,10 +136,8 @@ async def _by_ids(
     _check_endings(end, [joint.ending for joint in joints])
     images = images_of(job.prompt)
     jobs = [replace(job, prompt=TokenPrompt(j.ids, images), score_from=seam) for j in joints]
-    runs = await _run(backend, jobs)
-    if any(tuple(run.started.ids) != j.ids for run, j in zip(runs, joints, strict=True)):
-        raise ModelError("The model scored other tokens than it was given.")
-    return seam, [replace(run, ending=j.ending) for run, j in zip(runs, joints, strict=True)]
+    runs = await score_prompts(backend, jobs)
+    return seam, [(run, joint.ending) for run, joint in zip(runs, joints, strict=True)]
 
 
 async def _by_texts(
@@ -160,13 +152,13 @@ async def _by_texts(
             param="candidates" if isinstance(context, TextPrompt) else "prompt",
         )
     prompts = [context, *(replace(context, text=context.text + text + end) for text in texts)]
-    runs = await _run(backend, [replace(job, prompt=prompt) for prompt in prompts])
+    runs = await score_prompts(backend, [replace(job, prompt=prompt) for prompt in prompts])
     own, *joints = ([run.started.pieces[token] for token in run.started.ids] for run in runs)
     seam = _seam(own, joints)
     _check_distinct(texts, [tuple(joint[seam:]) for joint in joints])
     endings = [_spelling(end.encode(), joint[seam:]) for joint in joints]
     _check_endings(end, endings)
-    return seam, [replace(run, ending=n) for run, n in zip(runs[1:], endings, strict=True)]
+    return seam, list(zip(runs[1:], endings, strict=True))
 
 
 def _spelling(end: bytes, pieces: Sequence[bytes]) -> int:
@@ -214,28 +206,12 @@ def _seam(own: Sequence[object], joints: Sequence[Sequence[object]]) -> int:
     return seam
 
 
-async def _run(backend: Backend, jobs: Sequence[Job]) -> list[_Run]:
-    async with aclosing(backend.run(jobs)) as source:
-        events = [event async for event in source]
-    starts = {event.job: event for event in events if isinstance(event, Started)}
-    ends = {event.job: event for event in events if isinstance(event, Finished)}
-    if not starts.keys() == ends.keys() == set(range(len(jobs))):
-        raise ModelError("The model did not score every candidate.")
-    return [_Run(starts[index], ends[index]) for index in range(len(jobs))]
-
-
 def _score(
     backend: Backend, index: int, candidate: Candidate, run: _Run, seam: int, k: int
 ) -> CandidateScore:
-    started, count = run.started, len(run.started.ids) - seam
-    if (
-        started.rows is None
-        or list(started.scored[-count:]) != list(range(seam, seam + count))
-        or started.rows.ids[-count:].tolist() != list(started.ids[seam:])
-        or started.rows.top_ids.shape[1] != (k or 1)
-    ):
-        raise ModelError(f"The model did not score every token of candidate {index}.")
-    rows = started.rows[-count:]
+    scored, ending = run
+    started = scored.started
+    rows = scored.rows[seam - len(started.ids) :]
     if backend.capabilities.floor_is_unmeasured and rows.logprobs.min() <= ZERO_PROBABILITY:
         raise ModelError(f"The model did not measure every token of candidate {index}.")
     values = rows.logprobs.astype(np.float64)
@@ -243,7 +219,7 @@ def _score(
         index=index,
         text=_bytes(candidate, started.pieces).decode(errors="replace"),
         logprob=ZERO_PROBABILITY if _is_impossible(rows) else float(values.sum()),
-        end_logprob=float(values[-run.ending :].sum()) if run.ending else None,
+        end_logprob=float(values[-ending:].sum()) if ending else None,
         probability=0.0,
         is_greedy=bool((rows.logprobs >= rows.top_logprobs[:, 0]).all()),
         rows=replace(

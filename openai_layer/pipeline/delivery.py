@@ -11,8 +11,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from logprobe.contract import Event, Finished
+from logprobe.contract.audit import audited
 from logprobe.openai_layer.errors import envelope, error_response, renaming
-from logprobe.openai_layer.pipeline.audit import Audit
 from logprobe.openai_layer.pipeline.planning import Plan
 from logprobe.openai_layer.pipeline.rendering import Renderer
 
@@ -107,14 +107,10 @@ class Delivery(Deferred):
 
 
 async def _events(plan: Plan) -> AsyncGenerator[Event, None]:
-    backend = plan.model.backend
-    audit = Audit(plan.jobs, token_ids=backend.capabilities.token_ids)
     with renaming(plan.names):
-        async with aclosing(backend.run(plan.jobs)) as events:
+        async with aclosing(audited(plan.model.backend, plan.jobs)) as events:
             async for event in events:
-                audit.see(event)
                 yield event
-    audit.end()
 
 
 async def _render(render: Callable[[], bytes], events: Iterable[Event]) -> bytes:

@@ -1,0 +1,150 @@
+"""The one way to run a backend: its events are checked, so that no fault ends in a result."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+
+from logprobe.contract.backend import Backend
+from logprobe.contract.errors import ModelError
+from logprobe.contract.events import Event, Finished, Generated, Started
+from logprobe.contract.jobs import ChatPrompt, Job, Readout, TokenPrompt, images_of
+from logprobe.contract.rows import Rows
+
+_ROUNDING = np.float32(1e-4)
+"""How far above 0 rounding can put the logprob of a token that is certain."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A job's result. `rows` are those of the prompt from `score_from` on, without its images."""
+
+    started: Started
+    finished: Finished
+    rows: Rows
+
+
+async def audited(backend: Backend, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+    """The events of `backend.run`, up to the first fault, which raises `ModelError`."""
+    audit = _Audit(jobs, token_ids=backend.capabilities.token_ids)
+    async with aclosing(backend.run(jobs)) as events:
+        async for event in events:
+            audit.see(event)
+            yield event
+    audit.end()
+
+
+async def score_prompts(backend: Backend, jobs: Sequence[Job]) -> list[Scored]:
+    """Checks and runs jobs that score their prompts and generate nothing."""
+    for job in jobs:
+        backend.capabilities.check(job)
+    events = [event async for event in audited(backend, jobs)]
+    starts = {event.job: event for event in events if isinstance(event, Started)}
+    ends = {event.job: event for event in events if isinstance(event, Finished)}
+    return [Scored(starts[i], ends[i], _due_rows(starts[i], job)) for i, job in enumerate(jobs)]
+
+
+class _Audit:
+    """Sees each event of one request, in order."""
+
+    def __init__(self, jobs: Sequence[Job], *, token_ids: bool) -> None:
+        self._jobs = jobs
+        self._token_ids = token_ids
+        self._waiting = set(range(len(jobs)))
+        self._tokens: dict[int, int] = {}
+        """For each running job, how many tokens it has sent."""
+        self._spoke: set[int] = set()
+        self._calling: set[int] = set()
+
+    def see(self, event: Event) -> None:
+        expected = self._waiting if isinstance(event, Started) else self._tokens
+        _require(event.job in expected, "its events out of order")
+        job = self._jobs[event.job]
+        if isinstance(event, Started):
+            self._waiting.remove(event.job)
+            self._tokens[event.job] = 0
+            _check_prompt(event, job, self._token_ids)
+        elif isinstance(event, Generated):
+            self._tokens[event.job] += len(event.ids)
+            if event.text:
+                self._spoke.add(event.job)
+            if event.calls is not None:
+                offered = any(tool.name == event.calls for tool in job.tool_choice.among)
+                _require(offered and event.part == "tool_call", "a call that was not allowed")
+                self._calling.add(event.job)
+            _require(event.part != "tool_call" or event.job in self._calling, "a call of no tool")
+            _check_tokens(event, job)
+        else:
+            self._check_count(event, job, self._tokens.pop(event.job))
+
+    def end(self) -> None:
+        _require(not self._waiting and not self._tokens, "no end to one of the choices")
+
+    def _check_count(self, event: Finished, job: Job, sent: int) -> None:
+        if self._token_ids:
+            _require(sent == event.completion_tokens, "other tokens than it counted")
+        elif job.logprobs is not None:
+            # Behind a hosted API the end token is counted and never seen, so counts can differ.
+            _require(sent > 0 or event.job not in self._spoke, "text without its scores")
+
+
+def _check_prompt(event: Started, job: Job, token_ids: bool) -> None:
+    _require(bool(images_of(job.prompt)) or not event.image_positions, "images that were not given")
+    if job.echo:
+        _require(len(event.offsets) == len(event.ids), "prompt tokens without their offsets")
+    if job.prompt_logprobs is None:
+        return
+    if token_ids and isinstance(job.prompt, TokenPrompt):
+        _require(tuple(event.ids) == tuple(job.prompt.ids), "other tokens than it was given")
+    due, scored = _due(event, job), list(event.scored)
+    spare = len(scored) - len(due)  # a backend may also score tokens before `score_from`
+    complete = scored[spare:] == due and all(0 < i < job.score_from for i in scored[:spare])
+    _require(len(event.ids) > 0 and complete, "a prompt that is not scored in full")
+    _check_rows(event.rows, [event.ids[i] for i in scored], job.prompt_logprobs)
+
+
+def _due(event: Started, job: Job) -> list[int]:
+    """The positions that must have a score."""
+    images = set(event.image_positions)
+    return [i for i in range(job.score_from, len(event.ids)) if i not in images]
+
+
+def _due_rows(event: Started, job: Job) -> Rows:
+    rows = Rows.join([]) if event.rows is None else event.rows
+    return rows[len(rows) - len(_due(event, job)) :]
+
+
+def _check_tokens(event: Generated, job: Job) -> None:
+    _require(0 <= event.hidden <= len(event.ids), "more hidden tokens than tokens")
+    if job.logprobs is not None:
+        _check_rows(event.rows, event.ids, job.logprobs)
+        if not isinstance(job.prompt, ChatPrompt):
+            _require(len(event.offsets) == len(event.ids), "tokens without their offsets")
+
+
+def _check_rows(rows: Rows | None, ids: Sequence[int], readout: Readout) -> None:
+    if rows is None or len(rows) == 0:
+        _require(len(ids) == 0, "tokens without their scores")
+        return
+    _require(rows.ids.tolist() == list(ids), "scores that belong to other tokens")
+    width = len(readout.logprob_token_ids) or readout.k
+    _require(rows.top_ids.shape[1] == width, "another number of alternatives than was asked for")
+    most = np.finfo(np.float32).max if readout.logprobs_mode == "raw_logits" else _ROUNDING
+    for values in (rows.logprobs, rows.top_logprobs) if width else (rows.logprobs,):
+        # Counting is the cheapest reduction of a small array, and a NaN fails the comparison.
+        _require(np.count_nonzero(values <= most) == values.size, "a score that is no logprob")
+    if readout.logprob_token_ids:
+        named = np.sort(rows.top_ids, axis=1) == sorted(readout.logprob_token_ids)
+        _require(bool(named.all()), "other tokens than those that were named")
+    if width:
+        twice = rows.top_ids == rows.ids[:, None]
+        differs = rows.top_logprobs != rows.logprobs[:, None]
+        _require(not np.count_nonzero(twice & differs), "two values for one token")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ModelError(f"The model's backend sent {fault}, so the reply is withheld.")

@@ -1,0 +1,65 @@
+"""A backend whose numbers break the contract fails every caller alike."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from logprobe.contract import Backend, Finished
+from support.toy import toy_backend
+from support.wire import CHAT, COMPLETIONS, HELLO, Client
+
+
+def with_value(value):
+    def change(rows):
+        rows = rows[np.arange(len(rows))]  # a copy, changed after its own check
+        rows.logprobs[:] = rows.top_logprobs[:] = value
+        return rows
+
+    return change
+
+
+FAULTS = {"positive": with_value(0.5), "NaN": with_value(np.nan), "short": lambda rows: rows[:-1]}
+REQUESTS = {
+    CHAT: {"messages": HELLO, "logprobs": True, "max_tokens": 2},
+    COMPLETIONS: {"prompt": "abc", "logprobs": 1, "echo": True, "max_tokens": 0},
+    "/completion": {"prompt": "abc", "n_probs": 1, "n_predict": 2},
+    "/v1/responses": {"input": "abc", "top_logprobs": 1, "max_output_tokens": 2},
+    "/v1/likelihood": {"prompt": "abc", "candidates": ["de", "fg"]},
+}
+
+
+class Faulty(Backend):
+    def __init__(self, toy, change):
+        self._toy, self._change = toy, change
+        self.capabilities, self.tokenizer = toy.capabilities, toy.tokenizer
+        self.tokenize = toy.tokenize
+
+    async def run(self, jobs):
+        async for event in self._toy.run(jobs):
+            scored = not isinstance(event, Finished) and event.rows is not None
+            yield replace(event, rows=self._change(event.rows)) if scored else event
+
+
+@pytest.fixture(scope="module")
+def toy():
+    backend = toy_backend()
+    yield backend
+    asyncio.run(backend.aclose())
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, None])
+def test_every_route(toy, fault):
+    client = Client(Faulty(toy, FAULTS.get(fault, lambda rows: rows)))
+    for route, body in REQUESTS.items():
+        if fault:
+            assert client.refusal(route, **body) == (500, None, "model_error"), route
+        else:
+            assert client.post(route, json=body).status_code == 200, route
+
+
+def test_logits_may_be_positive(toy):
+    client = Client(Faulty(toy, FAULTS["positive"]))
+    choice = client.choice(COMPLETIONS, **REQUESTS[COMPLETIONS], logprobs_mode="raw_logits")
+    assert choice["logprobs"]["token_logprobs"] == [None, 0.5, 0.5]

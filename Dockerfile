@@ -2,11 +2,18 @@
 FROM python:3.12-slim
 
 # The CPU kernels are compiled for the machine that runs them, so the compiler stays.
+# The llamacpp extra needs C++.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
-# This installs PyTorch's default build, which on Linux brings CUDA's libraries, GPU or not.
+# PyTorch's default build brings CUDA's libraries, GPU or not. For another build, set TORCH_INDEX to
+# the index URL that PyTorch's install page gives for it.
+ARG TORCH_INDEX=
+COPY constraints.txt /src/
+RUN test -z "${TORCH_INDEX}" \
+    || pip install --no-cache-dir -c /src/constraints.txt --index-url "${TORCH_INDEX}" torch
+
 ARG EXTRAS=torch
 COPY . /src
 RUN pip install --no-cache-dir -c /src/constraints.txt "/src[${EXTRAS}]"

@@ -2,17 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint types gpu-report
+.PHONY: serve quick test lint style types gpu-report
 
 serve: .venv/.serve
 	$(BIN)/logprobe serve $(ARGS)
+
+# Needs no torch, model or compiler.
+quick: style
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile @tests/quick.txt $(ARGS)
 
 # Two processes of one thread each, since most tests cannot use a second core.
 test: .venv/.dev
 	tools/install_programs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-lint: .venv/.dev types
+lint: types style
+
+style: .venv/.quick
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -25,8 +31,14 @@ types: .venv/.dev
 gpu-report:
 	tools/uninstalled $(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
+# The second line makes .layout, which editors need too.
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	tools/uninstalled true
+
+.venv/.quick: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[quick]'
+	touch $@
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch]'
@@ -35,5 +47,5 @@ $(BIN)/python:
 # These options shorten the compilation of llama.cpp.
 .venv/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,embeddings,ray,dev]'
-	touch $@ .venv/.serve
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,embeddings,ray,tables,dev]'
+	touch $@ .venv/.serve .venv/.quick

@@ -96,11 +96,12 @@ class Session:
     def nothing_to_judge(self, rules: Sequence[Rule]) -> str | None:
         """A server that refuses every request for logprobs must not pass for conforming."""
         gates = [self._results.get(id) for id in _GATES if any(r.id == id for r in rules)]
-        refusals = [g.reason for g in gates if g and g.outcome is Outcome.UNSUPPORTED]
+        refused = [gate for gate in gates if gate and gate.outcome is Outcome.UNSUPPORTED]
+        refusals = [f"{gate.id.partition('.')[0]}: {gate.reason}" for gate in refused]
         if not gates or len(refusals) < len(gates):
             return None
         where = "either route" if len(gates) > 1 else "the route that was checked"
-        return f"The server gives no logprobs to judge on {where} ({refusals[0]})."
+        return f"The server gives no logprobs to judge on {where} ({'; '.join(refusals)})."
 
     def _inherit(self, rule: Rule, needed: Sequence[Result]) -> Result | None:
         if self.error:

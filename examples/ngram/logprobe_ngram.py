@@ -1,6 +1,7 @@
 """A byte n-gram model, counted from a text file, as a logprobe backend."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,16 @@ class Bytes(Tokenizer):
     pieces = (*(bytes([byte]) for byte in range(256)), b"<end>")
     end_ids = frozenset([END])
 
+    def __init__(self) -> None:
+        self.controls = {"<end>": END}
+        self.special_tokens = {"eos_token": "<end>"}
+
     def encode(self, text: str) -> list[int]:
-        return list(text.encode())
+        ids = [token for part in text.split("<end>") for token in (END, *part.encode())]
+        return ids[1:]
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        return [token for p in parts for token in ([p] if isinstance(p, int) else p.encode())]
 
 
 class Ngrams:

@@ -37,6 +37,9 @@ class Engine:
             vocab_size=runner.vocab_size,
             images=runner.takes_images,
             token_masks=True,
+            runner=runner.name,
+            runner_note=runner.note,
+            repeatable=runner.repeatable,
         )
         self.tokens_computed = 0
         """Tokens that went through the model, since the start."""
@@ -124,6 +127,7 @@ class Engine:
                 raise ModelError(f"The model gave logits of the shape {tuple(logits.shape)}.")
             reader.take(slots, logits)
             rows += len(slots)
+        self.runner.arrays.get()
         if rows != sum(len(read.positions) for read in step.reads):
             raise ModelError("The model did not give the rows that it was asked for.")
         self.rows_computed += rows

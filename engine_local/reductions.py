@@ -14,7 +14,7 @@ from logprobe.engine_local.arrays import Array, Arrays
 def normalize(arrays: Arrays, logits: Array) -> Array:
     """Logits to logprobs, [n, vocab]. NaN logits raise."""
     logprobs = arrays.log_softmax(logits)
-    if np.isnan(arrays.get(logprobs[:, 0])).any():
+    if np.isnan(arrays.get(logprobs[:, 0])[0]).any():
         raise ModelError("The model gave logits that are NaN or infinite.")
     return logprobs
 
@@ -32,20 +32,11 @@ def temper(arrays: Arrays, rows: Array, temperatures: Sequence[float]) -> Array:
 
 def top(arrays: Arrays, rows: Array, k: int) -> tuple[Ints, Floats]:
     """The ids and values, each [n, k], of each row's k best: best first, ties by lower id."""
-    count, size = rows.shape
+    count = len(rows)
     if k == 0:
         return np.empty((count, 0), np.int64), np.empty((count, 0), np.float32)
-    ids, values = _best_first(*arrays.largest(rows, min(k + 1, size)))
-    # Where the next value equals the k-th, the partition chose among equals as it pleased.
-    if k < size and len(tied := np.flatnonzero(values[:, k - 1] == values[:, k])):
-        edge = values[tied, k - 1 : k]
-        equal = rows[arrays.put(tied)] == arrays.put(edge)
-        lowest_first = equal * arrays.put(np.arange(size, 0, -1, dtype=np.float32))
-        equals = _best_first(*arrays.largest(lowest_first, k))[0]
-        places = np.arange(k) - (values[tied] > edge).sum(axis=1, keepdims=True)
-        filled = np.take_along_axis(equals, np.maximum(places, 0), axis=1)
-        ids[tied, :k] = np.where(places >= 0, filled, ids[tied, :k])
-    return ids[:, :k], _floor(values[:, :k])
+    ids, values = arrays.get(*arrays.best(rows, k))
+    return ids, _floor(values)
 
 
 def pick(arrays: Arrays, rows: Array, which: Ints, ids: Ints, best: Ints) -> tuple[Floats, Ints]:
@@ -53,12 +44,14 @@ def pick(arrays: Arrays, rows: Array, which: Ints, ids: Ints, best: Ints) -> tup
 
     `best` is `top`'s ids for `rows`; a token among them needs no counting.
     """
-    values = _floor(arrays.get(rows[arrays.put(which), arrays.put(ids)]))
+    values = _floor(arrays.get(rows[arrays.put(which), arrays.put(ids)])[0])
     ranks = np.zeros(len(ids), np.int64)
     found, places = np.nonzero(best[which] == ids[:, None])
     ranks[found] = places + 1
     if len(rest := np.flatnonzero(ranks == 0)):
-        ranks[rest] = arrays.ranks(rows, which[rest], ids[rest])
+        ranks[rest] = arrays.get(
+            arrays.ranks(rows, arrays.put(which[rest]), arrays.put(ids[rest]))
+        )[0]
     return values, ranks
 
 
@@ -92,11 +85,6 @@ def read(arrays: Arrays, rows: Array, ids: Ints, readout: Readout) -> Rows:
 def first_ranks(count: int, k: int) -> Ints:
     """The ranks of a top-k list, [count, k]."""
     return np.broadcast_to(np.arange(1, k + 1), (count, k))
-
-
-def _best_first(ids: Ints, values: Floats) -> tuple[Ints, Floats]:
-    order = np.lexsort((ids, -values), axis=-1)
-    return np.take_along_axis(ids, order, axis=-1), np.take_along_axis(values, order, axis=-1)
 
 
 def _floor(values: Floats) -> Floats:

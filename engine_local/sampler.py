@@ -15,6 +15,7 @@ import numpy as np
 from logprobe.contract import Sampling, Task
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.arrays import Array, Arrays
+from logprobe.engine_local.noise import draw_keys, scramble
 from logprobe.engine_local.reductions import normalize, temper
 from logprobe.engine_local.stream import Stream
 
@@ -57,11 +58,12 @@ def draw(arrays: Arrays, logprobs: Array, streams: Sequence[Stream]) -> Ints:
     The noise depends on the seed and the position alone, so neither a batch nor a repeated step
     moves it. With Gumbel noise, rounding can change the token only at a near-tie.
     """
-    noisy = arrays.copy(logprobs)
-    for index, stream in enumerate(streams):
-        if stream.task.sampling.temperature:
-            noisy[index] += arrays.gumbel((stream.seed % 2**64, stream.generated), noisy.shape[1])
-    return arrays.get(arrays.xp.argmax(noisy, axis=1))
+    seeds = scramble(np.array([stream.seed % 2**64 for stream in streams], np.uint64))
+    keys = draw_keys(seeds, np.array([stream.generated for stream in streams]))
+    warm = np.array([stream.task.sampling.temperature > 0 for stream in streams], np.float32)
+    return arrays.get(arrays.draw(logprobs, *map(arrays.put, (np.arange(len(keys)), warm, keys))))[
+        0
+    ]
 
 
 def _adjust(arrays: Arrays, row: Array, task: Task, ids: Ints) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from logprobe.contract.rows import Ints
 from logprobe.engine_local.arrays import Array
 from logprobe.engine_local.budget import Budget
 from logprobe.engine_local.gpu import graphs, kernels
@@ -35,9 +34,9 @@ class TritonArrays(TorchArrays):
         with torch.cuda.device_of(rows):
             return kernels.log_softmax(rows.contiguous())
 
-    def ranks(self, rows: Array, which: Ints, ids: Ints) -> Ints:
+    def ranks(self, rows: Array, which: Array, ids: Array) -> Array:
         with torch.cuda.device_of(rows):
-            return self.get(kernels.ranks(rows.contiguous(), self.put(which), self.put(ids)))
+            return kernels.ranks(rows.contiguous(), which, ids)
 
 
 @dataclass(frozen=True)

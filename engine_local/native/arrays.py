@@ -22,9 +22,9 @@ class NativeArrays(Arrays):
         self._call("log_softmax", _floats(rows), *rows.shape, out)
         return out
 
-    def largest(self, rows: Array, k: int) -> tuple[Ints, Floats]:
+    def best(self, rows: Array, k: int) -> tuple[Array, Array]:
         if k > min(_MOST_BY_INSERTION, rows.shape[1]):
-            return super().largest(rows, k)
+            return super().best(rows, k)
         ids, values = np.empty((len(rows), k), np.int64), np.empty((len(rows), k), np.float32)
         self._call("largest", _floats(rows), *rows.shape, k, ids, values)
         return ids, values

@@ -55,6 +55,7 @@ class TokenBackend(Backend):
             vocab_size=len(tokenizer.pieces),
             chat=tokenizer.chat_template is not None,
             images=model.capabilities.images and images is not None,
+            reasoning_effort="reasoning_effort" in (tokenizer.chat_template or ""),
             formats=self._shaper.formats,
             tool_choices=self._shaper.tool_choices,
         )
@@ -120,6 +121,7 @@ class TokenBackend(Backend):
             cache_salt=job.cache_salt,
             grammar=shape.grammar(),
             format=shape.format,
+            whole=job.whole and not job.stop,
         )
 
     def _reply_limit(self, job: Job, prompt_tokens: int) -> int:

@@ -27,6 +27,8 @@ class Capabilities:
     token_ids: bool = True
     """Ids are the model's own, in prompts and in events."""
     prompt_logprobs: bool = True
+    prompt_alternatives: bool = True
+    """A prompt's rows can list other tokens than the prompt's own."""
     logprob_token_ids: bool = True
     logprobs_modes: frozenset[Mode] = frozenset(get_args(Mode))
     sampling: frozenset[str] = frozenset(field.name for field in fields(Sampling))
@@ -37,6 +39,8 @@ class Capabilities:
     """The kinds of format that a reply can be held to."""
     tool_choices: frozenset[ToolMode] = frozenset()
     """With none of them, a chat can hold no tools, calls or results."""
+    reasoning_effort: bool = False
+    """A chat can say how long the model should think."""
     token_masks: bool = False
     """The model samples only what a task's `grammar` allows."""
     embeddings: bool = False
@@ -112,6 +116,8 @@ class Capabilities:
                     "This model has no chat template, so send a prompt to /v1/completions.",
                     param="prompt",
                 )
+            if job.prompt.reasoning_effort and not self.reasoning_effort:
+                raise _unsupported("reasoning_effort")
         elif not self.completions:
             raise UnsupportedError(
                 "This model takes only messages, so use /v1/chat/completions.", param="prompt"

@@ -78,6 +78,8 @@ class Task:
     cache_salt: str | None = None
     grammar: Grammar | None = None
     format: Format | None = None
+    whole: bool = False
+    """Nobody reads the new tokens before the last, and no stop string can halt them."""
     halt: Halt = field(default_factory=Halt)
 
 

@@ -21,6 +21,7 @@ from logprobe.openai_layer.routes.llamacpp import add_llamacpp_routes
 from logprobe.openai_layer.routes.models import add_model_routes
 from logprobe.openai_layer.routes.page import add_page_routes
 from logprobe.openai_layer.routes.tokenizer import add_tokenizer_routes
+from logprobe.openai_layer.routes.vocabulary import add_vocabulary_routes
 from logprobe.openai_layer.schemas.replies import ErrorReply
 from logprobe.openai_layer.settings import Settings
 
@@ -49,6 +50,7 @@ def _router(backends: Mapping[str, Backend], settings: Settings, metrics: Metric
     add_llamacpp_routes(router, catalog)
     add_model_routes(router, catalog)
     add_tokenizer_routes(router, catalog)
+    add_vocabulary_routes(router, catalog)
     return router
 
 

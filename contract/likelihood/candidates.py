@@ -36,7 +36,8 @@ class CandidateScore:
     end_logprob: float | None
     probability: float
     """The share among the candidates, after `normalize`."""
-    is_greedy: bool
+    is_greedy: bool | None
+    """None where the backend cannot tell which token was the likeliest."""
     rows: Rows
     pieces: Sequence[bytes]
     """Each token's own bytes, by id."""
@@ -79,7 +80,8 @@ async def likelihood(
     Raises `RequestError`.
     """
     # One alternative at least, since not every backend knows ranks, and `is_greedy` needs them.
-    job = Job(prompt=context, max_tokens=0, prompt_logprobs=Readout(k or 1), cache_salt=cache_salt)
+    readout = Readout(k or int(backend.capabilities.prompt_alternatives))
+    job = Job(prompt=context, max_tokens=0, prompt_logprobs=readout, cache_salt=cache_salt)
     _check(backend, job, candidates, normalize)
     if (end := end or "") and isinstance(context, ChatPrompt):
         message = "'end' needs a 'prompt': after messages, the end of the turn closes a candidate."
@@ -215,13 +217,14 @@ def _score(
     if backend.capabilities.floor_is_unmeasured and rows.logprobs.min() <= ZERO_PROBABILITY:
         raise ModelError(f"The model did not measure every token of candidate {index}.")
     values = rows.logprobs.astype(np.float64)
+    greedy = rows.logprobs[:, None] >= rows.top_logprobs[:, :1]
     return CandidateScore(
         index=index,
         text=_bytes(candidate, started.pieces).decode(errors="replace"),
         logprob=ZERO_PROBABILITY if _is_impossible(rows) else float(values.sum()),
         end_logprob=float(values[-ending:].sum()) if ending else None,
         probability=0.0,
-        is_greedy=bool((rows.logprobs >= rows.top_logprobs[:, 0]).all()),
+        is_greedy=bool(greedy.all()) if greedy.size else None,
         rows=replace(
             rows,
             top_ids=rows.top_ids[:, :k],

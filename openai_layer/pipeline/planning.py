@@ -72,6 +72,7 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
             echo=request.echo and logprobs is not None,
             cache_salt=request.cache_salt,
             format=_format(request),
+            whole=not request.stream,
         )
         for prompt in _prompts(request)
     ]
@@ -105,6 +106,7 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
         prompt_logprobs=prompt_logprobs,
         cache_salt=request.cache_salt,
         format=_format(request),
+        whole=not request.stream,
         tool_choice=chosen(prompt.tools, request.tool_choice, request.parallel_tool_calls),
     )
     if request.max_tokens is not None and request.max_completion_tokens is not None:

@@ -40,7 +40,7 @@ class NamedSchema(Strict):
     description: str | None = None
     """Has no effect: the model is not shown the schema."""
     strict: bool | None = None
-    """Has no effect: a schema is always enforced."""
+    """Passed on to a hosted API. A model that runs here always keeps to the schema."""
 
 
 class ResponseFormat(Strict):
@@ -54,7 +54,7 @@ class ResponseFormat(Strict):
 
     def to_format(self) -> Format | None:
         if self.json_schema is not None:
-            return JsonFormat(self.json_schema.json_schema)
+            return JsonFormat(self.json_schema.json_schema, self.json_schema.strict)
         return ANY_OBJECT if self.type == "json_object" else None
 
 

@@ -190,8 +190,8 @@ class Candidate(Reply):
     """The part of `logprob` that is the end of the turn, or `end`, if that was scored."""
     probability: float
     """The share among the candidates, after `normalize`."""
-    is_greedy: bool
-    """Each token was the likeliest one."""
+    is_greedy: bool | None
+    """Each token was the likeliest one. Null where the backend lists no alternatives."""
     tokens: list[CandidateToken]
 
 
@@ -233,6 +233,7 @@ class ModelCapabilities(Reply):
     images: bool
     token_ids: bool
     prompt_logprobs: bool
+    prompt_alternatives: bool
     logprob_token_ids: bool
     logprobs_modes: list[Mode]
     sampling: list[str]
@@ -240,6 +241,7 @@ class ModelCapabilities(Reply):
     """-9999.0 stands for a value that was not measured, and not for probability zero."""
     formats: list[FormatKind]
     tool_choices: list[ToolMode]
+    reasoning_effort: bool
     token_masks: bool
     """Formats and calls are enforced by this server, and not by one behind it."""
     embeddings: bool

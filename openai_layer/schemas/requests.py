@@ -175,7 +175,6 @@ class ChatRequest(InertFields, TemplateOptions, GenerationRequest):
         "modalities": (["text"],),
         "moderation": (),
         "prediction": (),
-        "reasoning_effort": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }

@@ -14,7 +14,7 @@ from logprobe.openai_layer.schemas.formats import (
     ResponseFormat,
     require_schema,
 )
-from logprobe.openai_layer.schemas.messages import ChatMessage
+from logprobe.openai_layer.schemas.messages import ChatMessage, ReasoningEffort
 from logprobe.openai_layer.schemas.requests import (
     Alternatives,
     ChatRequest,
@@ -42,6 +42,7 @@ _CHAT_NAMES = {
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
     "logprobs": "include",
+    "reasoning_effort": "reasoning.effort",
 }
 
 
@@ -88,11 +89,12 @@ class Text(Strict):
 class Reasoning(Strict):
     unsupported: ClassVar[Neutral] = {
         "context": ("auto",),
-        "effort": (),
         "generate_summary": ("auto",),
         "mode": ("standard",),
         "summary": ("auto",),
     }
+
+    effort: ReasoningEffort | None = None
 
 
 class ResponseStreamOptions(Strict):
@@ -164,6 +166,7 @@ class ResponsesRequest(InertFields, SamplingFields, ModelRequest):
             else NamedChoice(type="function", function=FunctionName(name=choice.name)),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
             stream=self.stream,
         )
 

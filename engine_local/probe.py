@@ -74,3 +74,9 @@ def misfit(errors: Sequence[Floats], *, exact: bool) -> float | None:
         found = [(rows.mean(), _ROUNDED_MEAN_ROW)]
         found += [(kind.mean(), _ROUNDED_MEAN_OF_A_KIND) for kind in kinds if len(kind)]
     return next((float(error) for error, most in found if not error <= most), None)
+
+
+def require_close(errors: Sequence[Floats], *, exact: bool) -> None:
+    """Raises `UnfitError` if rounding cannot explain `errors`. `exact` means float32 throughout."""
+    if (error := misfit(errors, exact=exact)) is not None:
+        raise UnfitError(f"its scores were off by {error:.2g}")

@@ -15,9 +15,11 @@ from logprobe.contract import Readout, Task
 from logprobe.contract.rows import Floats
 from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.engine import Engine
-from logprobe.engine_local.probe import UnfitError
-from logprobe.engine_local.pytorch.build import Trial, build_runner
+from logprobe.engine_local.fallback import first_that_serves
+from logprobe.engine_local.probe import UnfitError, require_close
+from logprobe.engine_local.pytorch.build import build_runner
 from logprobe.engine_local.pytorch.network import Network
+from logprobe.engine_local.pytorch.plain_forward import PlainForward
 from logprobe.engine_local.pytorch.sizing import plan_budget
 from logprobe.engine_local.pytorch.vision import Vision, tensors
 from logprobe.engine_local.pytorch.vision_runners import VisionPlainRunner, VisionTreeRunner
@@ -40,26 +42,32 @@ def build_vision_runner(
     model: Any, sample: Sample, *, max_model_len: int | None = None, cache_gb: float | None = None
 ) -> Runner:
     """A runner that was checked on text and on `sample`, or else one that takes text alone."""
-    trial, network, vision = Trial(model), Network(model), Vision(model)
+    plain, network, vision = PlainForward(model), Network(model), Vision(model)
     budget = plan_budget(model, max_model_len, cache_gb)
 
     @functools.cache
     def after_images() -> Floats:
-        return trial.logprobs(slice(sample.images[-1].end - 1, -1), **tensors(sample.inputs, model))
+        return plain.logprobs(slice(sample.images[-1].end - 1, -1), **tensors(sample.inputs, model))
+
+    def check(runner: Runner) -> None:
+        plain.check(runner)
+        require_close([_image_errors(runner, sample, after_images())], exact=plain.exact)
+
+    def own_forward(keep_state: bool) -> Runner:
+        plain.reset()
+        return VisionPlainRunner(network, budget, vision, keep_state=keep_state)
 
     candidates: dict[str, Callable[[], Runner]] = {
-        "The prefix tree": lambda: VisionTreeRunner(network, budget, vision),
-        "The model's own cache": lambda: VisionPlainRunner(
-            network, budget, vision, keep_state=True
-        ),
-        "A plain forward": lambda: VisionPlainRunner(network, budget, vision, keep_state=False),
+        "torch-tree": lambda: VisionTreeRunner(network, budget, vision),
+        "torch-cache": lambda: own_forward(keep_state=True),
+        "torch-plain": lambda: own_forward(keep_state=False),
     }
-    runner = trial.first_that_fits(
-        candidates, lambda one: _image_errors(one, sample, after_images())
-    )
-    if runner is None:
-        _log.warning("%s is served without images.", type(model).__name__)
-    return runner or build_runner(model, max_model_len=max_model_len, cache_gb=cache_gb)
+    try:
+        return first_that_serves(type(model).__name__, candidates, check)
+    except UnfitError as error:
+        _log.warning("%s is served without images: %s.", type(model).__name__, error)
+    plain.reset()
+    return build_runner(model, max_model_len=max_model_len, cache_gb=cache_gb)
 
 
 def _image_errors(runner: Runner, sample: Sample, plain: Floats) -> Floats:

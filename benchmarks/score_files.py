@@ -19,12 +19,13 @@ import time
 from functools import partial
 from pathlib import Path
 
+from anyio.from_thread import start_blocking_portal
+
 from logprobe.adapters import load_backend
 from logprobe.contract.likelihood.seams import shared_length
 from logprobe.scoring.files.label_lists import read_labels
 from logprobe.scoring.files.score_file import FileRun
 from logprobe.scoring.files.source import Hints, open_source
-from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Classification, measure_rows
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -36,7 +37,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def labels(folder, model=SMOL, rows="100"):
-    backend, loop, output = load_backend(model, cache_gb=0), LoopThread(), folder / "out.jsonl"
+    backend, output = load_backend(model, cache_gb=0), folder / "out.jsonl"
     prompts, run = [], backend.run
 
     def recording(jobs):
@@ -45,13 +46,16 @@ def labels(folder, model=SMOL, rows="100"):
 
     backend.run = recording
     measure = Classification(labels=read_labels(DATA / "categories.json"))
-    with open_source(DATA / "test.csv", measure.inputs, Hints()) as source:
+    with (
+        open_source(DATA / "test.csv", measure.inputs, Hints()) as source,
+        start_blocking_portal() as portal,
+    ):
         began = time.perf_counter()
         FileRun(
             source=source, measure=measure, model=model, options={}, output=output, limit=int(rows)
-        ).run(partial(measure_rows, loop, backend), lambda *_: None)
+        ).run(partial(measure_rows, portal, backend), lambda *_: None)
         seconds = time.perf_counter() - began
-    loop.close(backend.aclose())
+        portal.call(backend.aclose)
 
     prompts.sort()
     overlaps = [shared_length(*pair) for pair in itertools.pairwise(prompts)]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from anyio.from_thread import start_blocking_portal
 
 from logprobe.adapters.registry import prepare
 from logprobe.adapters.remote.plugins import is_url
@@ -24,7 +25,6 @@ from logprobe.scoring.files.label_lists import read_labels, split_labels
 from logprobe.scoring.files.records import TEXT
 from logprobe.scoring.files.score_file import FileRun, Measurer
 from logprobe.scoring.files.source import Format, Hints, open_source
-from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Classification, Measure, Perplexity, measure_rows
 
 BAD_ROWS = 3
@@ -123,11 +123,11 @@ def _score_file(run: FileRun, measuring: AbstractContextManager[Measurer]) -> No
 def _here(model: str, load: Callable[[], Backend]) -> Iterator[Measurer]:
     with working("Probing the server" if is_url(model) else f"Loading {model}"):
         backend = load()
-    loop = LoopThread()
-    try:
-        yield partial(measure_rows, loop, backend)
-    finally:
-        loop.close(backend.aclose())
+    with start_blocking_portal() as portal:
+        try:
+            yield partial(measure_rows, portal, backend)
+        finally:
+            portal.call(backend.aclose)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
+from anyio.from_thread import BlockingPortal
+
 from logprobe.contract import (
     Backend,
     ChatPrompt,
@@ -26,7 +28,6 @@ from logprobe.contract.likelihood.seams import PlainPrompt
 from logprobe.scoring.errors import quoted
 from logprobe.scoring.files.charsets import UNDECODED
 from logprobe.scoring.files.records import TEXT, Number, matches
-from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.perplexity import TextScore, score_text
 from logprobe.scoring.template import LABELS, columns_in, fill
 
@@ -135,7 +136,7 @@ Measure = Perplexity | Classification
 
 
 def measure_rows(
-    loop: LoopThread, backend: Backend, measure: Measure, rows: Iterable[tuple[T, Row]]
+    portal: BlockingPortal, backend: Backend, measure: Measure, rows: Iterable[tuple[T, Row]]
 ) -> Generator[tuple[T, Result | LogprobeError], None, None]:
     """Gives each row's result, or what is wrong with that row, in order and beside its key.
 
@@ -145,7 +146,8 @@ def measure_rows(
     weight = 0
     try:
         for key, row in rows:
-            pending.append((key, measure.weight(row), loop.start(_try(backend, measure, row))))
+            future = portal.start_task_soon(_try, backend, measure, row)
+            pending.append((key, measure.weight(row), future))
             weight += pending[-1][1]
             while len(pending) >= _MOST_ROWS or (weight > _MOST_CHARACTERS and len(pending) > 1):
                 yield pending[0][0], pending[0][2].result()

@@ -9,12 +9,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import ray.data
+from anyio.from_thread import start_blocking_portal
 from ray.exceptions import RayError
 
 from logprobe.adapters.replicas.cluster import Failure
 from logprobe.contract import Backend, LogprobeError, ModelError
 from logprobe.contract.errors import first_sentence
-from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Measure, Result, Row, measure_rows
 
 T = TypeVar("T")
@@ -85,7 +85,8 @@ class _Worker:
 
     def __init__(self, load: Callable[[], Backend], measure: Measure) -> None:
         self._load, self._measure = load, measure
-        self._loop = LoopThread()
+        self._loop = start_blocking_portal()
+        self._portal = self._loop.__enter__()  # for as long as the process lives
         self._backend: Backend | None = None
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class _Worker:
         try:
             self._backend = self._backend or self._load()
             rows = pickle.loads(item["block"])
-            for key, result in measure_rows(self._loop, self._backend, self._measure, rows):
+            for key, result in measure_rows(self._portal, self._backend, self._measure, rows):
                 results.append(
                     (key, Failure.of(result) if isinstance(result, LogprobeError) else result)
                 )

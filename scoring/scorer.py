@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
+
+from anyio.from_thread import start_blocking_portal
 
 from logprobe.adapters import load_backend
 from logprobe.contract import (
@@ -22,9 +26,10 @@ from logprobe.contract import (
 from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
 from logprobe.scoring.files.records import TEXT
-from logprobe.scoring.loop import LoopThread
 from logprobe.scoring.measures import Perplexity, measure_rows
 from logprobe.scoring.perplexity import TextScore
+
+T = TypeVar("T")
 
 _ROLES = ("system", "user", "assistant")
 
@@ -53,10 +58,18 @@ class Scorer:
             self._backend, owned = model, None
         else:
             self._backend = owned = load_backend(os.fspath(model), **options)
-        self._loop = LoopThread()
-        self._owned = owned
+        # One event loop for the backend's whole life, since a connection pool belongs to its loop.
+        loop = ExitStack()
+        portal = self._portal = loop.enter_context(start_blocking_portal())
+        atexit.register(loop.close)  # later than that, its thread could not answer
+        self._resources = ExitStack()
+        self._resources.callback(atexit.unregister, loop.close)
+        self._resources.push(loop)
+        if owned is not None:
+            self._resources.callback(portal.call, owned.aclose)
         # A notebook's cell that is run again drops the old model without closing it.
-        self._finalizer = weakref.finalize(self, _release, self._loop, owned, wait=False)
+        closer = threading.Thread(target=self._resources.close, daemon=True)
+        self._finalizer = weakref.finalize(self, closer.start)
         self._finalizer.atexit = False
 
     @overload
@@ -67,10 +80,10 @@ class Scorer:
         """How likely a text is, or each of several. One that is too long is read in windows."""
         self._check_open()
         if isinstance(texts, str):
-            return TextScore(**self._loop.wait(Perplexity()(self._backend, {TEXT: texts})))
+            return TextScore(**self._wait(Perplexity()(self._backend, {TEXT: texts})))
         rows = ((index, {TEXT: text}) for index, text in enumerate(texts))
         scores = []
-        with closing(measure_rows(self._loop, self._backend, Perplexity(), rows)) as results:
+        with closing(measure_rows(self._portal, self._backend, Perplexity(), rows)) as results:
             for index, result in results:
                 if isinstance(result, LogprobeError):
                     raise type(result)(f"texts[{index}]: {result.message}", param="texts")
@@ -94,7 +107,7 @@ class Scorer:
         if not texts or not all(isinstance(text, str) for text in texts):
             raise RequestError("'candidates' must be a list of texts.", param="candidates")
         prompt = TextPrompt(context) if isinstance(context, str) else _chat(context)
-        found = self._loop.wait(
+        found = self._wait(
             likelihood(self._backend, prompt, texts, end_of_turn=end_of_turn, normalize=normalize)
         )
         ranked = [Ranked(c.text, c.probability, c.logprob, c.index) for c in found.candidates]
@@ -103,8 +116,8 @@ class Scorer:
     def close(self) -> None:
         """Frees the model's memory."""
         if self._finalizer.detach():
-            _release(self._loop, self._owned, wait=True)
-            del self._backend, self._owned
+            self._resources.close()
+            del self._backend
 
     def __enter__(self) -> Self:
         return self
@@ -116,9 +129,13 @@ class Scorer:
         if not self._finalizer.alive:
             raise RuntimeError("This Scorer has been closed.")
 
-
-def _release(loop: LoopThread, owned: Backend | None, *, wait: bool) -> None:
-    loop.close(None if owned is None else owned.aclose(), wait=wait)
+    def _wait(self, work: Awaitable[T]) -> T:
+        """Blocks for the result. An interrupt cancels the work."""
+        future = self._portal.start_task_soon(lambda: work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
 
 def _chat(messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:

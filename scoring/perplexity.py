@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +23,8 @@ from logprobe.contract import (
     TokenPrompt,
     UnsupportedError,
 )
+from logprobe.contract.audit import score_prompts
+from logprobe.contract.special_tokens import added_around
 
 _WINDOWS_AT_ONCE = 4
 
@@ -54,10 +55,14 @@ async def score_text(backend: Backend, text: str) -> TextScore:
     jobs = _jobs(backend, text, tokens)
     logprob, count, size = 0.0, 0, len(text.encode())
     while batch := list(itertools.islice(jobs, _WINDOWS_AT_ONCE)):
-        for job, started in zip(batch, await _run(backend, batch), strict=True):
-            values = _values(job, started)
+        for scored in await score_prompts(backend, batch):
+            values = scored.rows.logprobs.astype(np.float64)
+            if (values <= ZERO_PROBABILITY).any():
+                raise ModelError(
+                    "The model gave a token of the text probability zero, or none at all."
+                )
             if len(values) and not count and not (tokens and tokens.lead):
-                size -= _unscored_bytes(started, text.encode())
+                size -= _unscored_bytes(scored.started, text.encode())
             logprob += float(values.sum())
             count += len(values)
     if not (count and size):
@@ -91,8 +96,8 @@ async def _tokenize(backend: Backend, text: str) -> _Tokens | None:
         whole = await backend.tokenize(TextPrompt(text))
     except UnsupportedError:
         return None
-    starts = (i for i in range(len(whole) - len(own) + 1) if whole[i : i + len(own)] == own)
-    return _Tokens(whole[: next(starts, 0)], own)
+    added = added_around(own, whole)
+    return _Tokens(added[0] if added else (), own)
 
 
 def _lead(tokenizer: Tokenizer) -> Sequence[int]:
@@ -127,34 +132,6 @@ def _jobs(backend: Backend, text: str, tokens: _Tokens | None) -> Iterator[Job]:
             prompt_logprobs=Readout(),
             score_from=len(lead) + first - start,
         )
-
-
-async def _run(backend: Backend, jobs: Sequence[Job]) -> list[Started]:
-    for job in jobs:
-        backend.capabilities.check(job)
-    async with aclosing(backend.run(jobs)) as events:
-        starts = {event.job: event async for event in events if isinstance(event, Started)}
-    if starts.keys() != set(range(len(jobs))):
-        raise ModelError("The model did not score the text.")
-    return [starts[index] for index in range(len(jobs))]
-
-
-def _values(job: Job, started: Started) -> np.ndarray:
-    """The scores from `job.score_from` on, once it is sure that they are all there."""
-    ids = list(job.prompt.ids if isinstance(job.prompt, TokenPrompt) else started.ids)
-    wanted = range(job.score_from, len(ids))
-    if not wanted:
-        return np.empty(0)
-    if (
-        started.rows is None
-        or list(started.scored[-len(wanted) :]) != list(wanted)
-        or started.rows.ids[-len(wanted) :].tolist() != ids[job.score_from :]
-    ):
-        raise ModelError("The model did not score every token of the text.")
-    values = started.rows.logprobs[-len(wanted) :].astype(np.float64)
-    if values.min() <= ZERO_PROBABILITY:
-        raise ModelError("The model gave a token of the text probability zero, or none at all.")
-    return values
 
 
 def _unscored_bytes(started: Started, data: bytes) -> int:

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from logprobe.adapters.huggingface.pieces import read_pieces
 from logprobe.contract import LoadError, RequestError, Tokenizer
 from logprobe.contract.errors import first_sentence
+from logprobe.contract.special_tokens import added_around, check_spelled_out
 
 _PROBE = "Is this shown"
 
@@ -55,11 +56,9 @@ class HFTokenizer(Tokenizer):
         self.controls = {token.content: i for i, token in self._added_controls.items()}
         ends = {*end_ids, source.eos_token_id}
         self.end_ids = frozenset(end for end in ends if end is not None and 0 <= end < size)
-        full = source("a b")["input_ids"]
-        start = next((i for i in range(len(full)) if full[i : i + len(sample)] == sample), None)
-        if start is None:
+        if not (around := added_around(sample, source("a b")["input_ids"])):
             raise LoadError(f"{type(source).__name__} encodes otherwise than its tokenizer.json.")
-        self.prefix_ids, self.suffix_ids = tuple(full[:start]), tuple(full[start + len(sample) :])
+        self.prefix_ids, self.suffix_ids = around
         self.special_tokens = {
             role: spelling
             for role, spelling in source.special_tokens_map.items()
@@ -74,10 +73,9 @@ class HFTokenizer(Tokenizer):
     def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
         core, aliases, originals = self._with_aliases
         ids = _encode(core, "".join(aliases[p] if isinstance(p, int) else p for p in parts))
-        unknown = self._source.unk_token_id
-        if any(token in self._added_controls and token != unknown for token in ids):
-            return super().encode_parts(parts)  # the vocabulary itself matches the spelling
-        return [originals.get(token, token) for token in ids]
+        ids = [originals.get(token, token) for token in ids]
+        check_spelled_out(self, parts, ids)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._core.decode(list(ids), skip_special_tokens=False))

@@ -20,6 +20,7 @@ from logprobe.contract import (
     UnsupportedError,
 )
 from logprobe.contract.jobs import images_of
+from logprobe.contract.special_tokens import any_of, missing_prefix
 from logprobe.contract.token_model import PlacedImage
 
 
@@ -47,8 +48,7 @@ class PromptEncoder:
         self._context_length = context_length
         self._tokenizer = tokenizer
         self.style = ChatStyle.of(tokenizer)
-        longest_first = sorted(tokenizer.controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control = any_of(tokenizer.controls)
 
     def encode(self, prompt: Prompt) -> Encoded:
         if not (files := images_of(prompt)):
@@ -70,10 +70,8 @@ class PromptEncoder:
             text, ids = "", self._encode_chat(prompt, images)
         if not prompt.add_special_tokens:
             return Encoded(ids, text)
-        prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids)
-        if ids[: len(prefix)] == prefix:
-            prefix = []  # a BOS is never doubled
-        return Encoded(prefix + ids + suffix, text, len(prefix), len(suffix))
+        prefix, suffix = missing_prefix(tokenizer, ids), tokenizer.suffix_ids
+        return Encoded([*prefix, *ids, *suffix], text, len(prefix), len(suffix))
 
     def offsets(self, prompt: Prompt, encoded: Encoded) -> list[int]:
         """Where each token starts in `encoded.text`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from logprobe.adapters.llamacpp.chat_template import TemplateTokenizer
+from logprobe.adapters.llamacpp.vocabulary import LlamaCppTokenizer
 from logprobe.adapters.remote.failures import reading
 from logprobe.adapters.remote.rows import check_ids
 from logprobe.adapters.remote.upstream import Json, Upstream
@@ -14,44 +14,33 @@ _GAP = -1
 """/tokenize passes numbers through, so this one separates the texts of a request."""
 
 
-class LlamaTokenizer(TemplateTokenizer):
+class LlamaTokenizer(LlamaCppTokenizer):
     """`filler` is a token that is safe to force: a whole character that ends nothing."""
 
     def __init__(self, upstream: Upstream, props: Json, size: int) -> None:
         self._upstream = upstream
-        spelled = self._tokenize(list(range(size)), with_pieces=True)
+        spelled = self._ask(list(range(size)), with_pieces=True)
         self.pieces = [_bytes(token["piece"]) for token in spelled]
-        self.filler = self.encode("a")[-1]
+        self.filler = self._tokenize(["a"])[-1]
         self.controls = self._find_controls()
-        sample, full = self.encode("a"), self._tokenize("a", add_special=True)
-        start = full.index(sample[0])
-        self.prefix_ids, self.suffix_ids = tuple(full[:start]), tuple(full[start + len(sample) :])
         self.special_tokens = {r: props[r] for r in ("bos_token", "eos_token") if props.get(r)}
         self.chat_template = props.get("chat_template") or None
         self.end_ids = self._find_ends()
+        super().__init__()
 
-    def encode(self, text: str) -> list[int]:
-        return self._ids(text, parse_special=True)
+    def _tokenize(
+        self, parts: Sequence[str | int], *, add_special: bool = False, parse_special: bool = True
+    ) -> list[int]:
+        ids = self._ask(list(parts), add_special=add_special, parse_special=parse_special)
+        check_ids(ids, len(self.pieces))
+        return ids
 
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        return self._ids(list(parts), parse_special=False)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        with reading():
-            url = f"{self._upstream.root}/detokenize"
-            return str(self._upstream.call_blocking(url, {"tokens": list(ids)})["content"])
-
-    def _tokenize(self, content: Any, **options: bool) -> list[Any]:
+    def _ask(self, content: Any, **options: bool) -> list[Any]:
         url = f"{self._upstream.root}/tokenize"
         with reading():
             return list(
                 self._upstream.call_blocking(url, {"content": content, **options})["tokens"]
             )
-
-    def _ids(self, content: Any, *, parse_special: bool) -> list[int]:
-        ids = self._tokenize(content, parse_special=parse_special)
-        check_ids(ids, len(self.pieces))
-        return ids
 
     def _find_controls(self) -> dict[str, int]:
         """The tokens that their spelling gives only where special tokens are parsed."""
@@ -62,7 +51,7 @@ class LlamaTokenizer(TemplateTokenizer):
         }
         content = [part for text in texts.values() for part in (text, _GAP)]
         parsed, plain = (
-            _split(self._tokenize(content, parse_special=special)) for special in (True, False)
+            _split(self._ask(content, parse_special=special)) for special in (True, False)
         )
         return {
             text: token

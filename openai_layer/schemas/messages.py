@@ -15,7 +15,12 @@ from logprobe.openai_layer.schemas.tools import ChatTools, PastCall, declared
 Files = Mapping[str, bytes]
 """The bytes behind each image URL of a request."""
 
-_OWNERS = {"reasoning_content": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
+_OWNERS = {
+    "reasoning": "assistant",
+    "reasoning_content": "assistant",
+    "tool_calls": "assistant",
+    "tool_call_id": "tool",
+}
 _MISSING = "missing_required_parameter"
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -76,10 +81,14 @@ class ChatMessage(Strict):
     name: str | None = None
     reasoning_content: str = ""
     """The assistant's earlier reasoning, for a template that shows it."""
+    reasoning: str = ""
+    """Another name for `reasoning_content`."""
     tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
     parsed: Any = None
     """Has no effect. OpenAI's SDK sends it back."""
+    type: Literal["text", "message"] | None = None
+    """Has no effect. lm-eval sends it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +98,13 @@ class ChatMessage(Strict):
             raise fault(message, "unsupported_value", "role")
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_null_as_empty(cls, data: Any) -> Any:
+        """Clients send back the null content of a reply that said nothing."""
+        said_nothing = isinstance(data, dict) and data.get("content", "") is None
+        return data | {"content": ""} if said_nothing and data.get("role") == "assistant" else data
+
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
         for name, role in _OWNERS.items():
@@ -96,7 +112,9 @@ class ChatMessage(Strict):
                 raise fault(f"Only the role '{role}' has '{name}'.", "invalid_value", name)
         if self.role == "tool" and self.tool_call_id is None:
             raise fault("'tool_call_id' is required.", _MISSING, "tool_call_id")
-        if not ("content" in self.model_fields_set or self.tool_calls or self.reasoning_content):
+        if len(thoughts := {self.reasoning, self.reasoning_content} - {""}) > 1:
+            raise fault("'reasoning' and 'reasoning_content' differ.", "invalid_value", "reasoning")
+        if not ("content" in self.model_fields_set or self.tool_calls or thoughts):
             raise fault("'content' is required.", _MISSING, "content")
         parts = () if isinstance(self.content, str) else self.content
         if self.role == "tool" and any(part.image_url for part in parts):
@@ -116,7 +134,7 @@ class ChatMessage(Strict):
             self.text,
             self.name,
             self._parts(files, salt),
-            self.reasoning_content,
+            self.reasoning_content or self.reasoning,
             tuple(call.to_call() for call in self.tool_calls),
             self.tool_call_id,
         )

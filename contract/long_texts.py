@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from logprobe.contract.errors import RequestError
+from logprobe.contract.threads import stop_if_abandoned
 
 Encode = Callable[[str], list[int]]
 
@@ -24,10 +25,16 @@ def encode_in_chunks(encode: Encode, text: str) -> Iterator[list[int]]:
     """
     start, lead = 0, 0
     while start < len(text):
+        stop_if_abandoned()
         end, next_lead = _next_cut(encode, text, start)
         # The margin takes whatever the tokenizer does at the start of a text, such as add a space.
         yield encode(text[max(0, start - _MARGIN) : end])[lead:]
         start, lead = end, next_lead
+
+
+def encode_long(encode: Encode, text: str) -> list[int]:
+    """`encode(text)`, in bounded memory beside the result. Raises `RequestError`."""
+    return [token for ids in encode_in_chunks(encode, text) for token in ids]
 
 
 def least_tokens(encode: Encode, text: str, enough: int) -> int:

@@ -31,15 +31,26 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def looks_like_control(spelling: str) -> bool:
+    """Whether an added token is a control token by its shape, whatever its file calls it.
+
+    DeepSeek's files and llama.cpp both leave some markers of turns unmarked, and a message that
+    held them could forge a turn.
+    """
+    return bool(re.fullmatch(r"<([|\uff5c])\w[^<>]*\1>", spelling))
+
+
 def check_spelled_out(tokenizer: Tokenizer, parts: Sequence[str | int], ids: Sequence[int]) -> None:
     """Raises `UnsupportedError` if a string among `parts` became a control token in `ids`.
 
     That happens where the vocabulary's own merges reach the token's spelling.
     """
-    unknown = tokenizer.controls.get(tokenizer.special_tokens.get("unk_token", ""))
-    controls = set(tokenizer.controls.values()) - {unknown}
-    if sum(token in controls for token in ids) > sum(part in controls for part in parts):
-        raise UnsupportedError(
-            "This model cannot read a control token's spelling as plain text.",
-            param="allow_special_tokens",
-        )
+    unknown = tokenizer.special_tokens.get("unk_token")  # any text may come to that one
+    for token in set(tokenizer.controls.values()).intersection(ids):
+        spelling = tokenizer.pieces[token].decode(errors="replace")
+        typed = any(isinstance(part, str) and spelling in part for part in parts)
+        if typed and spelling != unknown and ids.count(token) > parts.count(token):
+            raise UnsupportedError(
+                "This model cannot read a control token's spelling as plain text.",
+                param="allow_special_tokens",
+            )

@@ -20,7 +20,7 @@ def read_pieces(tokenizer: Any, size: int) -> list[bytes]:
     elif kinds & {"Metaspace", "Replace", "ByteFallback"}:
         convert = _sentencepiece(steps)
     else:
-        convert = _in_context(tokenizer)
+        convert = _in_context(" ".join if tokenizer.decoder is None else tokenizer.decoder.decode)
     added = tokenizer.get_added_tokens_decoder()
     pieces = []
     for token in range(size):
@@ -31,6 +31,20 @@ def read_pieces(tokenizer: Any, size: int) -> list[bytes]:
             added[token].content.encode() if literal and not is_byte else convert(spelling)
         )
     return pieces
+
+
+def read_python_pieces(source: Any, size: int) -> list[bytes]:
+    """The same for a tokenizer without a tokenizer.json, whose kind shows in how it spells."""
+    sample, convert = "".join(source.tokenize("a é")), _in_context(source.convert_tokens_to_string)
+    if "\u2581" in sample:
+        steps = [{"type": "Metaspace", "replacement": "\u2581"}, {"type": "ByteFallback"}]
+        convert = _sentencepiece(steps)
+    elif "é".encode().decode("latin-1") in sample:
+        convert = _byte_level() if " " not in sample else lambda byte: byte.encode("latin-1")
+    added = {i: token.content.encode() for i, token in source.added_tokens_decoder.items()}
+    spellings = source.convert_ids_to_tokens(list(range(min(size, len(source)))))
+    pieces = [added.get(i) or convert(spelling or "") for i, spelling in enumerate(spellings)]
+    return pieces + [b""] * (size - len(pieces))
 
 
 def _steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -69,9 +83,8 @@ def _sentencepiece(steps: list[dict[str, Any]]) -> Callable[[str], bytes]:
     return convert
 
 
-def _in_context(tokenizer: Any) -> Callable[[str], bytes]:
+def _in_context(decode: Callable[[list[str]], str]) -> Callable[[str], bytes]:
     """What a token adds between two others, for decoders such as WordPiece's."""
-    decode = " ".join if tokenizer.decoder is None else tokenizer.decoder.decode
     around = decode(["a", "a"])
 
     def convert(spelling: str) -> bytes:

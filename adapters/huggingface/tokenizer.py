@@ -3,82 +3,78 @@
 from __future__ import annotations
 
 import inspect
+import json
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 from transformers import AutoTokenizer
 
-from logprobe.adapters.huggingface.pieces import read_pieces
+from logprobe.adapters.huggingface.pieces import read_pieces, read_python_pieces
 from logprobe.contract import LoadError, RequestError, Tokenizer
 from logprobe.contract.errors import first_sentence
-from logprobe.contract.special_tokens import added_around, check_spelled_out
+from logprobe.contract.long_texts import encode_long
+from logprobe.contract.special_tokens import added_around, check_spelled_out, looks_like_control
 
 _PROBE = "Is this shown"
+_SAMPLE = "a b"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_SPLIT = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""How Mistral's Tekken vocabulary splits words."""
 
 
 def load_tokenizer(
     name: str, *, vocab_size: int | None = None, end_ids: frozenset[int] = frozenset()
-) -> HFTokenizer:
+) -> Tokenizer:
     """Loads by hub id or folder. Raises `LoadError`."""
     try:
-        source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Naming the fix keeps mistral-common, where installed, from replacing tokenizer.json.
+        # It is made here instead, since transformers would apply it to SentencePiece too.
+        source = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, fix_mistral_regex=False
+        )
     except Exception as error:
         raise LoadError(
             f"Cannot load the tokenizer of '{name}': {first_sentence(error)}"
         ) from error
-    return HFTokenizer(source, vocab_size=vocab_size, end_ids=end_ids)
+    kind = HFTokenizer if hasattr(source, "backend_tokenizer") else PythonTokenizer
+    return kind(source, vocab_size=vocab_size, end_ids=end_ids)
 
 
-class HFTokenizer(Tokenizer):
-    """`vocab_size` is the model's, which may differ from the tokenizer's own."""
+class _TransformersTokenizer(Tokenizer):
+    """A subclass sets `pieces` and `controls`. Ids beyond `pieces` are not the model's."""
 
-    def __init__(
-        self, source: Any, *, vocab_size: int | None = None, end_ids: frozenset[int] = frozenset()
-    ) -> None:
-        if not hasattr(source, "backend_tokenizer"):
-            raise LoadError(f"{type(source).__name__} has no tokenizer.json to read bytes from.")
+    def __init__(self, source: Any, end_ids: frozenset[int]) -> None:
         self._source = source
-        # A copy, because transformers changes its own one's settings on each call.
-        self._core = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
-        self._core.no_truncation()
-        self._core.no_padding()
-        sample = self.encode("a b")
-        if not sample:
+        known = range(len(self.pieces))
+        if not (sample := self.encode(_SAMPLE)):
             # transformers builds an empty vocabulary where a folder lacks the tokenizer's files.
             raise LoadError(f"'{source.name_or_path}' has no tokenizer, or an empty one.")
-        size = vocab_size or max(self._core.get_vocab().values()) + 1
-        self.pieces = read_pieces(self._core, size)
-        added = self._core.get_added_tokens_decoder()
-        self._added_controls = {i: token for i, token in added.items() if token.special}
-        self.controls = {token.content: i for i, token in self._added_controls.items()}
-        ends = {*end_ids, source.eos_token_id}
-        self.end_ids = frozenset(end for end in ends if end is not None and 0 <= end < size)
-        if not (around := added_around(sample, source("a b")["input_ids"])):
+        if not (around := added_around(sample, source(_SAMPLE)["input_ids"])):
             raise LoadError(f"{type(source).__name__} encodes otherwise than its tokenizer.json.")
-        self.prefix_ids, self.suffix_ids = around
+        self.prefix_ids, self.suffix_ids = (tuple(i for i in ids if i in known) for ids in around)
+        self.end_ids = frozenset(end for end in {*end_ids, source.eos_token_id} if end in known)
         self.special_tokens = {
             role: spelling
             for role, spelling in source.special_tokens_map.items()
-            if isinstance(spelling, str)
+            if isinstance(spelling, str) and self.controls.get(spelling, 0) in known
         }
         template = source.chat_template
         self.chat_template = template.get("default") if isinstance(template, dict) else template
 
-    def encode(self, text: str) -> list[int]:
-        return _encode(self._core, text)
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        core, aliases, originals = self._with_aliases
-        ids = _encode(core, "".join(aliases[p] if isinstance(p, int) else p for p in parts))
-        ids = [originals.get(token, token) for token in ids]
-        check_spelled_out(self, parts, ids)
+    def _checked(self, ids: list[int]) -> list[int]:
+        if ids and (token := max(ids)) >= len(self.pieces):
+            raise RequestError(
+                f"The tokenizer has the token '{self._source.convert_ids_to_tokens(token)}', "
+                "but the model does not.",
+                param="prompt",
+            )
         return ids
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._core.decode(list(ids), skip_special_tokens=False))
 
     def render_chat(
         self,
@@ -127,6 +123,38 @@ class HFTokenizer(Tokenizer):
             m["role"] for m in probes if not shows(m["role"], m) and shows(m["role"], _in_parts(m))
         )
 
+
+class HFTokenizer(_TransformersTokenizer):
+    """One with a tokenizer.json. `vocab_size` is the model's, which may differ from its own."""
+
+    def __init__(
+        self, source: Any, *, vocab_size: int | None = None, end_ids: frozenset[int] = frozenset()
+    ) -> None:
+        if getattr(source.backend_tokenizer.model, "dropout", None):
+            source.backend_tokenizer.model.dropout = None  # it skips merges at random, for training
+        # A copy, because transformers changes its own one's settings on each call.
+        self._core = _corrected_copy(source.backend_tokenizer)
+        size = vocab_size or max(self._core.get_vocab().values(), default=0) + 1
+        self.pieces = read_pieces(self._core, size)
+        added = self._core.get_added_tokens_decoder()
+        self._added_controls = {i: token for i, token in added.items() if token.special}
+        self.controls = {token.content: i for i, token in self._added_controls.items()}
+        super().__init__(source, end_ids)
+
+    def encode(self, text: str) -> list[int]:
+        return self._checked(encode_long(partial(_encode, self._core), text))
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        core, aliases, originals = self._with_aliases
+        text = "".join(aliases[part] if isinstance(part, int) else part for part in parts)
+        ids = [originals.get(token, token) for token in encode_long(partial(_encode, core), text)]
+        check_spelled_out(self, parts, ids)
+        return self._checked(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # The batch call releases the GIL.
+        return str(self._core.decode_batch([list(ids)], skip_special_tokens=False)[0])
+
     @cached_property
     def _with_aliases(self) -> tuple[Any, dict[int, str], dict[int, int]]:
         """A copy that reads control tokens as text, and has an unguessable alias for each.
@@ -150,6 +178,33 @@ class HFTokenizer(Tokenizer):
             ]
         )
         return core, aliases, {core.token_to_id(alias): i for i, alias in aliases.items()}
+
+
+class PythonTokenizer(_TransformersTokenizer):
+    """One that exists only as Python code, such as ByT5's."""
+
+    def __init__(
+        self, source: Any, *, vocab_size: int | None = None, end_ids: frozenset[int] = frozenset()
+    ) -> None:
+        self.pieces = read_python_pieces(source, vocab_size or len(source))
+        self.controls = dict(zip(source.all_special_tokens, source.all_special_ids, strict=True))
+        super().__init__(source, end_ids)
+
+    def encode(self, text: str) -> list[int]:
+        encode = partial(self._source.encode, add_special_tokens=False, verbose=False)
+        return self._checked(encode_long(encode, text))
+
+
+def _corrected_copy(original: Any) -> Any:
+    """Without settings for training, and without the mistakes that published files have."""
+    spec = json.loads(original.to_str()) | {"truncation": None, "padding": None}
+    for token in spec["added_tokens"]:
+        token["special"] = token["special"] or looks_like_control(token["content"])
+    if {"[INST]", "[TOOL_CALLS]"} <= {token["content"] for token in spec["added_tokens"]}:
+        for step in (spec["pre_tokenizer"] or {}).get("pretokenizers", ()):
+            if "'s|'t" in step.get("pattern", {}).get("Regex", ""):  # Llama 3's, left by mistake
+                step["pattern"]["Regex"] = _TEKKEN_SPLIT
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -19,12 +19,13 @@ _DAMAGE = ("failed to read", "file bounds", "end of file", "exceeds remaining")
 class Model:
     """Freed once no context or tokenizer refers to it. Raises `LoadError`."""
 
-    def __init__(self, path: Path, *, gpu_layers: int = -1) -> None:
+    def __init__(self, path: Path, *, gpu_layers: int = -1, vocabulary_only: bool = False) -> None:
         self.name = str(path)
         _check_magic(path)
         llama_cpp.llama_backend_init()
         options = llama_cpp.llama_model_default_params()
         options.n_gpu_layers = gpu_layers
+        options.vocab_only = vocabulary_only
         with collecting_errors() as errors:
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), options)
         if not handle:
@@ -38,6 +39,8 @@ class Model:
             raise LoadError(f"'{path}' holds no vocabulary.")
         self.vocab = vocab
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        if vocabulary_only:
+            return
         if (
             llama_cpp.llama_model_has_encoder(handle)
             or llama_cpp.llama_model_is_diffusion(handle)
@@ -67,9 +70,9 @@ class Model:
         return int(length) or None
 
     def _setting(self, name: str) -> str | None:
-        return self._metadata(f"{self._metadata('general.architecture')}.{name}")
+        return self.metadata(f"{self.metadata('general.architecture')}.{name}")
 
-    def _metadata(self, key: str) -> str | None:
+    def metadata(self, key: str) -> str | None:
         value = ctypes.create_string_buffer(256)
         size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
         return None if size < 0 else value.value.decode(errors="replace")

@@ -12,6 +12,8 @@ from logprobe.adapters.llamacpp.vocabulary import LlamaCppTokenizer
 from logprobe.contract import RequestError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPLIT_BY_HAND = ("gemma4", "gpt-2", "llama-bpe", "llama3", "qwen2", "qwen35")
+"""The splitters for which llama.cpp has code of its own, in place of `std::regex`."""
 
 
 class GGUFTokenizer(LlamaCppTokenizer):
@@ -35,7 +37,9 @@ class GGUFTokenizer(LlamaCppTokenizer):
         template = llama_cpp.llama_model_chat_template(model.handle, None)
         self.chat_template = template.decode(errors="replace") if template else None
         self._unspellable = _missing_bytes(model, self.pieces)
-        super().__init__()
+        is_bpe = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        splitter = model.metadata("tokenizer.ggml.pre")
+        super().__init__(recurses=is_bpe and splitter not in _SPLIT_BY_HAND)
 
     def _tokenize(
         self, parts: Sequence[str | int], *, add_special: bool = False, parse_special: bool = True

@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
+import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from logprobe.adapters.llamacpp.chat_template import TemplateTokenizer
-from logprobe.contract import LoadError
-from logprobe.contract.special_tokens import added_around, check_spelled_out
+from logprobe.contract import LoadError, RequestError
+from logprobe.contract.long_texts import encode_long
+from logprobe.contract.special_tokens import (
+    added_around,
+    any_of,
+    check_spelled_out,
+    looks_like_control,
+)
 
+_log = logging.getLogger("logprobe")
+
+LONGEST_RUN = 10_000
+"""llama.cpp splits most vocabularies' text with `std::regex`, which recurses for each character
+of a match. About 26,000 overflow a stack of 8 MB, which ends the process."""
+_RUNS = (r"[^\s.,!?\u3001\u3002\uff0c]", r"[\W_]")
+_LONG_RUN = re.compile("|".join(f"(?<!{run}){run}{{{LONGEST_RUN + 1}}}" for run in _RUNS))
+_GUESSED = ("</s>", "<eos>", "<EOT>", "<PRE>", "<SUF>", "<MID>", "<PAD>", "<REPO>", "[PAD]")
+"""llama.cpp makes a control token of each, even where it is an ordinary word of the vocabulary."""
 _SPACES = " \t\n\v\f\r"
 """C's `isspace`, by which llama.cpp strips the text beside some control tokens."""
 _SAMPLE = "a"
 
 
 class LlamaCppTokenizer(TemplateTokenizer):
-    """A subclass sets what its vocabulary lists, and then calls this constructor for the rest."""
+    """A subclass sets what llama.cpp says of its vocabulary, and this constructor corrects that.
 
-    def __init__(self) -> None:
+    `recurses` is false where the vocabulary is known to be split without `std::regex`.
+    """
+
+    def __init__(self, *, recurses: bool = True) -> None:
         sample = self._tokenize([_SAMPLE])
         if not (added := added_around(sample, self._tokenize([_SAMPLE], add_special=True))):
             raise LoadError("The model's vocabulary cannot spell a text.")
         self.prefix_ids, self.suffix_ids = added
         self._adds_space = self.pieces[sample[0]].startswith(b" ")
+        self._recurses = recurses
         # Some vocabularies add their space to a whole text alone, and not after a control token.
         control = next(iter(self.controls), "")
         self._restarts = self._tokenize([control + _SAMPLE])[bool(control) :] == sample
         self._stripping: dict[tuple[str, str], bool] = {}
+
+        words, unmarked = self._mistaken_words(), self._unmarked_controls()
+        self.controls = {s: i for s, i in self.controls.items() if s not in words} | unmarked
+        self.end_ids = self.end_ids.difference(words.values())
+        self.special_tokens = {r: s for r, s in self.special_tokens.items() if s not in words}
+        self._word, self._unmarked = any_of(words), any_of(unmarked)
+        self._control = any_of(self.controls)
+        self._check_template()
 
     @abstractmethod
     def _tokenize(
@@ -35,19 +66,15 @@ class LlamaCppTokenizer(TemplateTokenizer):
         """llama.cpp's ids for each string alone, with the ids among `parts` in their places."""
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenize([text])
+        if self._restarts and self._word.search(text):
+            parts = enumerate(self._control.split(text))
+            return self._join([self.controls[part] if i % 2 else part for i, part in parts if part])
+        return encode_long(partial(self._encode_chunk, parse_special=True), text)
 
     def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
         if not self._restarts:
             return super().encode_parts(parts)
-        stripped = []
-        for before, part, after in zip(["", *parts], parts, [*parts[1:], ""], strict=False):
-            if isinstance(part, str) and self._strips(before, "{} a"):
-                part = part.lstrip(_SPACES)
-            if isinstance(part, str) and self._strips(after, "a {}"):
-                part = part.rstrip(_SPACES)
-            stripped.append(part)
-        ids = self._tokenize(stripped, parse_special=False)
+        ids = self._join(parts)
         check_spelled_out(self, parts, ids)
         return ids
 
@@ -59,6 +86,71 @@ class LlamaCppTokenizer(TemplateTokenizer):
             pieces.append(piece.removeprefix(b" ") if added else piece)
             added = self._adds_space and self._restarts and token in controls
         return b"".join(pieces).decode(errors="replace")
+
+    def _join(self, parts: Sequence[str | int]) -> list[int]:
+        """Does beside each control token what llama.cpp does when it finds one in a text."""
+        ids = []
+        for before, part, after in zip(["", *parts], parts, [*parts[1:], ""], strict=False):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            part = part.lstrip(_SPACES) if self._strips(before, "{} a") else part
+            part = part.rstrip(_SPACES) if self._strips(after, "a {}") else part
+            ids += encode_long(partial(self._encode_chunk, parse_special=False), part)
+        return ids
+
+    def _encode_chunk(self, text: str, *, parse_special: bool) -> list[int]:
+        if self._recurses and _LONG_RUN.search(text):
+            raise RequestError(
+                f"The text has a run of over {LONGEST_RUN:,} letters, signs or spaces without a "
+                "break, which llama.cpp cannot tokenise.",
+                param="prompt",
+                code="string_above_max_length",
+            )
+        parts = [text] if parse_special or self._adds_space else list(self._broken_up(text))
+        return self._tokenize(parts, parse_special=parse_special)
+
+    def _broken_up(self, text: str) -> Iterator[str]:
+        """Cuts each unmarked control token before its `|>`, since llama.cpp always reads those.
+
+        Byte-level vocabularies part letters from signs anyway, so the cut changes no token.
+        """
+        cuts = (found.end() - 2 for found in self._unmarked.finditer(text))
+        return (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
+
+    def _mistaken_words(self) -> dict[str, int]:
+        """The ordinary tokens that llama.cpp took for controls, such as `</s>` in Qwen's.
+
+        No interface gives the file's own types. But true controls are named by the file or its
+        template, or lie together at an end of the vocabulary.
+        """
+        ids, inner = set(self.controls.values()), range(1, len(self.pieces) - 1)
+        named = [self.special_tokens.get(role) for role in ("bos_token", "eos_token")]
+        return {
+            spelling: token
+            for spelling in _GUESSED
+            if (token := self.controls.get(spelling, -1)) in inner
+            and ids.isdisjoint((token - 1, token + 1))
+            and not (spelling in named or spelling in (self.chat_template or ""))
+        }
+
+    def _unmarked_controls(self) -> dict[str, int]:
+        """Those that llama.cpp reads even in plain text, such as gpt-oss's `<|start|>`."""
+        tags = {self._spell(i): i for i, piece in enumerate(self.pieces) if piece[:1] == b"<"}
+        return {
+            spelling: token
+            for spelling, token in tags.items()
+            if spelling not in self.controls and looks_like_control(spelling)
+        }
+
+    def _check_template(self) -> None:
+        """llama.cpp also takes the name of a built-in format, which would be the whole prompt."""
+        if self.chat_template and not re.search(r"\{[{%]", self.chat_template):
+            _log.warning(
+                "The chat template %.40r is a name and not Jinja, so chats will be refused.",
+                self.chat_template,
+            )
+            self.chat_template = None
 
     def _strips(self, control: str | int, place: str) -> bool:
         """Whether `control` is a token that swallows the space which `place` puts beside it."""

@@ -50,16 +50,17 @@ class PromptEncoder:
         self.style = ChatStyle.of(tokenizer)
         self._control = any_of(tokenizer.controls)
 
-    def encode(self, prompt: Prompt) -> Encoded:
+    def encode(self, prompt: Prompt, *, continued: bool = False) -> Encoded:
+        """A prompt that will be `continued` lacks what the tokenizer appends, such as an EOS."""
         if not (files := images_of(prompt)):
-            return self._encode(prompt, ())
+            return self._encode(prompt, (), continued)
         if self._images is None:
             raise UnsupportedError("This model does not take images.", param="prompt")
         images = self._images.read(files, self._context_length)
-        encoded = self._encode(prompt, images)
+        encoded = self._encode(prompt, images, continued)
         return replace(encoded, images=self._images.place(encoded.ids, images))
 
-    def _encode(self, prompt: Prompt, images: Sequence[Prepared]) -> Encoded:
+    def _encode(self, prompt: Prompt, images: Sequence[Prepared], continued: bool) -> Encoded:
         tokenizer = self._tokenizer
         if isinstance(prompt, TokenPrompt):
             data = b"".join([tokenizer.pieces[token] for token in prompt.ids])
@@ -70,7 +71,7 @@ class PromptEncoder:
             text, ids = "", self._encode_chat(prompt, images)
         if not prompt.add_special_tokens:
             return Encoded(ids, text)
-        prefix, suffix = missing_prefix(tokenizer, ids), tokenizer.suffix_ids
+        prefix, suffix = missing_prefix(tokenizer, ids), () if continued else tokenizer.suffix_ids
         return Encoded([*prefix, *ids, *suffix], text, len(prefix), len(suffix))
 
     def offsets(self, prompt: Prompt, encoded: Encoded) -> list[int]:
@@ -89,8 +90,7 @@ class PromptEncoder:
             return self._tokenizer.encode(self._expand(rendered, images))
         # Control tokens that the user typed are swapped for characters that occur nowhere else,
         # so that those left after the template are the template's own.
-        used = set(rendered)
-        unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in used)
+        unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in rendered)
         stand_ins: dict[str, str] = {}
 
         def hide(match: re.Match[str]) -> str:

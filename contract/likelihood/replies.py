@@ -6,11 +6,12 @@ message into the last turn only, or open a reasoning block only when it asks for
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from logprobe.contract.errors import UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Message
+from logprobe.contract.sequences import shared_length as shared_length
 from logprobe.contract.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
@@ -18,12 +19,6 @@ Encode = Callable[[ChatPrompt], Awaitable[Ids]]
 
 SAMPLE = "a"
 _MARK = "zqxjv"
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items two sequences have in common at their start."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(os.environ.get("LOGPROBE_TEST_CACHE") or Path.home() / ".cache/logprobe-tests")
 _VERSION = 1
 """Raise it when a file's content changes, or the cached one is used."""
 
@@ -66,12 +67,12 @@ def tiny_vocabulary():
     ]
 
 
-def tiny_weights():
+def tiny_weights(size=None):
     """The tiny file's weights under transformers' names. A wrong mask moves scores by nats."""
     rng = np.random.default_rng(0)
     hidden, inner = TINY_CONFIG["hidden_size"], TINY_CONFIG["intermediate_size"]
     shared = hidden * TINY_CONFIG["num_key_value_heads"] // TINY_CONFIG["num_attention_heads"]
-    size = len(tiny_vocabulary())
+    size = size or len(tiny_vocabulary())
     shapes = {
         "model.embed_tokens": (size, hidden),
         "model.norm": (hidden,),
@@ -102,8 +103,30 @@ def write_tiny(path, *, template=TINY_TEMPLATE, weights=None):
         add_llama(writer, TINY_CONFIG, weights or tiny_weights())
 
 
-def add_tiny_vocabulary(writer, template=TINY_TEMPLATE):
-    spellings, types = zip(*tiny_vocabulary(), strict=True)
+def write_byte_level(path, splitter, tokens, template=None):
+    """A random Llama with a token for each byte, "st", and `tokens`, of which the last is its EOS.
+
+    `tokens` maps spellings to their types. `splitter` is llama.cpp's name for a pre-tokenizer.
+    """
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    types = dict.fromkeys([*sorted(ByteLevel.alphabet()), "st"], TokenType.NORMAL) | tokens
+    with writing(path, "llama") as writer:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter)
+        writer.add_token_list(list(types))
+        writer.add_token_types(list(types.values()))
+        writer.add_token_merges(["s t"])
+        writer.add_bos_token_id(len(types) - 1)
+        writer.add_eos_token_id(len(types) - 1)
+        writer.add_add_bos_token(False)
+        if template is not None:
+            writer.add_chat_template(template)
+        add_llama(writer, TINY_CONFIG, tiny_weights(len(types)))
+
+
+def add_tiny_vocabulary(writer, template=TINY_TEMPLATE, vocabulary=None):
+    spellings, types = zip(*(vocabulary or tiny_vocabulary()), strict=True)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(spellings)
     writer.add_token_types(types)
@@ -181,8 +204,7 @@ def _write_smol(path, kind):
 
 
 def _cached(name, write):
-    root = os.environ.get("LOGPROBE_TEST_CACHE") or Path.home() / ".cache/logprobe-tests"
-    path = Path(root) / f"gguf-{_VERSION}" / name
+    path = CACHE / f"gguf-{_VERSION}" / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

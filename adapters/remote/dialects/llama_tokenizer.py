@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from logprobe.adapters.remote.failures import reading
 from logprobe.adapters.remote.rows import check_ids
 from logprobe.adapters.remote.upstream import Json, Upstream
 
+_log = logging.getLogger("logprobe")
+
+_CHATML = "<|im_start|>"
 _GAP = -1
 """/tokenize passes numbers through, so this one separates the texts of a request."""
 
@@ -27,6 +31,11 @@ class LlamaTokenizer(LlamaCppTokenizer):
         self.chat_template = props.get("chat_template") or None
         self.end_ids = self._find_ends()
         super().__init__()
+        if _CHATML in (self.chat_template or "") and _CHATML.encode() not in self.pieces:
+            _log.warning(
+                "The chat template is ChatML, whose tokens this model lacks. llama-server falls "
+                "back on it where a file has no template: give it --chat-template-file."
+            )
 
     def _tokenize(
         self, parts: Sequence[str | int], *, add_special: bool = False, parse_special: bool = True

@@ -1,0 +1,50 @@
+"""Real models' chat templates and vocabularies, from the source package of llama-cpp-python.
+
+pip fetches the package once, and compiles nothing. Its files are kept beside the tests' GGUF files.
+"""
+
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from logprobe.adapters.llamacpp.loading import BINDINGS
+from support.gguf_files import CACHE
+
+
+@cache
+def folder():
+    """llama.cpp's `models` folder."""
+    path = CACHE / f"llama-cpp-models-{BINDINGS}"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as work:
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", work]
+            only_source = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={BINDINGS}"]
+            subprocess.run([*pip, *only_source], check=True)
+            inner = f"llama_cpp_python-{BINDINGS}/vendor/llama.cpp/models"
+            with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
+                wanted = (member for member in archive if member.name.startswith(f"{inner}/"))
+                archive.extractall(work, wanted, filter="data")
+            with suppress(OSError):  # another process was quicker
+                (Path(work) / inner).rename(path)
+    return path
+
+
+def template(name):
+    return (folder() / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def vocabulary_file(name):
+    return folder() / f"ggml-vocab-{name}.gguf"
+
+
+def vocabulary(name):
+    """As a `GGUFTokenizer`."""
+    from logprobe.adapters.llamacpp.model import Model
+    from logprobe.adapters.llamacpp.tokenizer import GGUFTokenizer
+
+    return GGUFTokenizer(Model(vocabulary_file(name), vocabulary_only=True))

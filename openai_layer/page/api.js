@@ -1,25 +1,23 @@
 // The requests that the page makes, and their replies as one list of tokens.
 // A token is {text, logprob, top: [{text, logprob, actual}]}, or {picture: count}.
 
+import { askForKey, authorization } from "./key.js";
+
 const ALTERNATIVES = 5;
 const LONGEST_ARGUMENT = 30000; // characters; Linux refuses an argument over 128 KiB
-
-let key = ""; // kept nowhere else, so it is gone with the tab
-
-export function useKey(given) {
-  if (!/^[!-~]+$/.test(given)) throw new Error("A key has only ASCII letters, digits and signs.");
-  key = given;
-}
+// White space, an opening bracket, or a script that puts no spaces between its words.
+const NEEDS_NO_SPACE = /[\s\p{Ps}\p{scx=Han}\p{scx=Hira}\p{scx=Kana}\p{scx=Thai}！：？，]$/u;
 
 export async function send({ path, body }, signal) {
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : { headers };
-  const response = await fetch(path, { ...options, signal }).catch(() => {
+  const headers = { "Content-Type": "application/json", ...authorization() };
+  // After Back, a browser would answer a GET from its cache, and so hide that a key is needed.
+  const options = body ? { method: "POST", body: JSON.stringify(body) } : { cache: "no-store" };
+  const response = await fetch(path, { ...options, headers, signal }).catch(() => {
     throw new Error("The server does not answer. Is it still running?");
   });
   const reply = await response.json().catch(() => null);
   if (response.ok && reply) return reply;
+  if (response.status === 401) askForKey();
   const message = reply?.error?.message ?? `The server answered with status ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
@@ -28,7 +26,8 @@ export function asCurl({ path, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const url = quote(new URL(path, document.baseURI).href);
   // The variable and not the key, since a copied command gets shared.
-  const bearer = key ? ' -H "Authorization: Bearer $LOGPROBE_API_KEY"' : "";
+  const keyed = "Authorization" in authorization();
+  const bearer = keyed ? ' -H "Authorization: Bearer $LOGPROBE_API_KEY"' : "";
   const start = `curl ${url} -H 'Content-Type: application/json'${bearer}`;
   const json = JSON.stringify(body, null, 2);
   if (json.length <= LONGEST_ARGUMENT) return `${start} -d ${quote(json)}`;
@@ -51,10 +50,22 @@ export function tokensRequest(model, { prompt, messages }, newTokens) {
   return { path: "v1/chat/completions", body };
 }
 
-export function labelsRequest(model, context, labels) {
-  const gap = context.messages || /\s$/.test(context.prompt) ? "" : " ";
-  const candidates = labels.map((label) => gap + label);
-  return { path: "v1/likelihood", body: { model: model.id, ...context, candidates } };
+/** The text that the next token continues: a prompt, or a last message of the assistant's. */
+export function openText({ prompt, messages }) {
+  return prompt ?? (messages.at(-1)?.role === "assistant" ? textOf(messages.at(-1)) : "");
+}
+
+export function textOf({ content }) {
+  return typeof content === "string" ? content : (content.at(-1).text ?? "");
+}
+
+/** `end` closes each label after a prompt, as the end of the turn does in a chat. */
+export function labelsRequest(model, context, labels, end) {
+  const before = openText(context);
+  const gap = !before || NEEDS_NO_SPACE.test(before) ? "" : " ";
+  const body = { model: model.id, ...context, candidates: labels.map((label) => gap + label) };
+  if (!context.messages && end) body.end = end;
+  return { path: "v1/likelihood", body };
 }
 
 export async function fetchTokens(request, signal) {

@@ -4,7 +4,7 @@ import { byId, element } from "./dom.js";
 
 const list = byId("messages");
 
-export function addMessage(role, text = "") {
+function addMessage(role, text = "") {
   const item = byId("message").content.firstElementChild.cloneNode(true);
   item.querySelector("select").value = role;
   item.querySelector("textarea").value = text;
@@ -27,9 +27,13 @@ export async function addImage(file) {
     reader.readAsDataURL(file);
   });
   const item = [...list.children].findLast((each) => roleOf(each) === "user") ?? addMessage("user");
+  attach(item, { src, name: file.name });
+}
+
+function attach(item, { src, name }) {
   const remove = element("button", { type: "button", className: "remove" }, "×");
-  remove.setAttribute("aria-label", `Remove ${file.name}`);
-  const figure = element("figure", {}, element("img", { src, alt: file.name }), remove);
+  remove.setAttribute("aria-label", `Remove ${name}`);
+  const figure = element("figure", {}, element("img", { src, alt: name }), remove);
   remove.addEventListener("click", () => {
     figure.remove();
     item.querySelector("textarea").focus();
@@ -37,18 +41,33 @@ export async function addImage(file) {
   item.querySelector(".images").append(figure);
 }
 
-/** In OpenAI's form, without those that are empty. */
+/** The messages as they stand in the editor: [{role, text, images: [{src, name}]}]. */
+export function readChat() {
+  return [...list.children].map((item) => ({
+    role: roleOf(item),
+    text: item.querySelector("textarea").value,
+    images: [...item.querySelectorAll("img")].map(({ src, alt }) => ({ src, name: alt })),
+  }));
+}
+
+export function showChat(chat) {
+  list.replaceChildren();
+  for (const { role, text, images } of chat) {
+    const item = addMessage(role, text);
+    for (const image of images) attach(item, image);
+  }
+}
+
+/** In OpenAI's form, without those that are blank. */
 export function readMessages() {
-  const messages = [...list.children].map((item) => {
-    const text = item.querySelector("textarea").value;
-    const parts = [...item.querySelectorAll("img")].map((image) => ({
+  return readChat().flatMap(({ role, text, images }) => {
+    const parts = images.map(({ src: url }) => ({
       type: "image_url",
-      image_url: { url: image.src, detail: "low" },
+      image_url: { url, detail: "low" },
     }));
-    if (parts.length && text) parts.push({ type: "text", text });
-    return { role: roleOf(item), content: parts.length ? parts : text };
+    if (!text.trim()) return parts.length ? [{ role, content: parts }] : [];
+    return [{ role, content: parts.length ? [...parts, { type: "text", text }] : text }];
   });
-  return messages.filter((message) => message.content);
 }
 
 byId("add-message").addEventListener("click", () => {

@@ -8,6 +8,11 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** Shows a message in an element, which is hidden while there is none. */
+export function say(id, message) {
+  Object.assign(byId(id), { hidden: !message, textContent: message });
+}
+
 export function percent(share) {
   if (share > 0 && share < 0.00001) return "<0.001%";
   if (share < 1 && share > 0.999) return ">99.9%";
@@ -17,7 +22,7 @@ export function percent(share) {
 
 export const decimal = (value, digits = 2) => value.toFixed(digits).replace("-", "−");
 
-/** A table row with a name, a bar as long as `share`, and the numbers. */
+/** A table row with a name, a bar as long as `share`, and the numbers, if there are any. */
 export function barRow(name, share, logprob, marked) {
   const bar = element("div", { className: "bar" });
   bar.style.setProperty("--share", share);
@@ -26,7 +31,7 @@ export function barRow(name, share, logprob, marked) {
     { className: marked ? "marked" : "" },
     element("th", { scope: "row" }, element("span", { dir: "auto" }, name)),
     element("td", {}, bar),
-    element("td", { className: "number" }, percent(share)),
-    element("td", { className: "number" }, decimal(logprob)),
+    element("td", { className: "number" }, logprob === null ? "" : percent(share)),
+    element("td", { className: "number" }, logprob === null ? "no score" : decimal(logprob)),
   );
 }

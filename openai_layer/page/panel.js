@@ -35,8 +35,16 @@ export class Panel {
     return !failure;
   }
 
-  hide() {
+  /** Takes away the last reply, and gives up on one that is under way. */
+  clear() {
     this.#running.abort();
+    this.card.removeAttribute("aria-busy");
+    for (const part of [".body", ".error", ".copy", "details"]) this.#part(part).hidden = true;
+    this.#part(".empty").hidden = false;
+  }
+
+  hide() {
+    this.clear();
     this.card.hidden = true;
   }
 

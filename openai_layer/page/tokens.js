@@ -1,74 +1,103 @@
 // Tokens coloured by their surprise, with the alternatives on hover or focus.
 
 import { barRow, byId, decimal, element, percent } from "./dom.js";
+import { isWritten, locate, runsOf } from "./runs.js";
 
 const HOTTEST_BITS = 16;
+const CONTROL_TOKEN = /^(<.+>|\[[A-Z/_]+\])$/;
 const box = byId("tokens");
 const tip = byId("tip");
-const tokenOf = new WeakMap();
+const runOf = new WeakMap();
 
 const bits = (logprob) => Math.abs(logprob) / Math.LN2;
 const visible = (text) => text.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
 
-export function showTokens(tokens) {
+/** `messages` are a chat's, as [{role, text}], or none for a plain text. */
+export function showTokens(tokens, messages) {
   hideTip();
-  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const runs = runsOf(tokens);
   const spans = document.createDocumentFragment();
-  for (const token of tokens) spans.append(tokenSpan(token, decoder));
+  for (const run of runs) spans.append(spanOf(run));
   box.replaceChildren(spans);
   if (box.firstChild) box.firstChild.tabIndex = 0;
-  showTotals(tokens.map((token) => token.logprob).filter((logprob) => logprob !== null));
+
+  const written = runs.filter(isWritten);
+  const typed = messages ? locate(runs, messages.map(({ text }) => text)) : [runs];
+  showTotals({
+    "All tokens": runs,
+    "Your reply": messages?.at(-1).role === "assistant" ? typed.at(-1) : [],
+    "Written by the model": written.length < runs.length ? written : [],
+  });
+  showMostSurprising(runs, [...typed.flat(), ...written]); // and not the template's own words
 }
 
-function tokenSpan(token, decoder) {
-  // A character that spans several tokens is drawn by the last of them.
-  const text = token.picture
-    ? `image, ${token.picture} tokens`
-    : decoder.decode(bytesOf(token.text), { stream: true });
-  const span = element("span", { className: "token", tabIndex: -1 }, text.replaceAll("\n", "↵\n"));
+function spanOf(run) {
+  const { picture } = run.tokens[0];
+  const text = picture ? `image, ${picture} tokens` : run.text.replaceAll("\n", "↵\n");
+  const span = element("span", { className: "token", tabIndex: -1 }, text);
   span.setAttribute("role", "button");
-  span.classList.toggle("piece", !text);
-  span.classList.toggle("picture", Boolean(token.picture));
-  span.classList.toggle("written", Boolean(token.written));
-  span.classList.toggle("unscored", token.logprob === null);
-  if (token.logprob !== null) {
-    span.style.setProperty("--surprise", Math.min(1, bits(token.logprob) / HOTTEST_BITS));
+  span.classList.toggle("picture", Boolean(picture));
+  span.classList.toggle("inserted", Boolean(picture) || CONTROL_TOKEN.test(text));
+  span.classList.toggle("written", isWritten(run));
+  span.classList.toggle("unscored", run.logprob === null);
+  if (run.logprob !== null) {
+    span.style.setProperty("--surprise", Math.min(1, bits(run.logprob) / HOTTEST_BITS));
   }
-  tokenOf.set(span, token);
+  runOf.set(span, run);
   return span;
 }
 
-function bytesOf(spelling) {
-  if (!/^bytes:(\\x[0-9a-f]{2})+$/.test(spelling)) return new TextEncoder().encode(spelling);
-  return Uint8Array.from(spelling.split("\\x").slice(1), (hex) => parseInt(hex, 16));
+function showTotals(parts) {
+  const rows = Object.entries(parts).flatMap(([name, runs]) => {
+    const scored = runs.flatMap((run) => run.tokens).filter((token) => token.logprob !== null);
+    if (!scored.length) return [];
+    const sum = scored.reduce((total, token) => total + token.logprob, 0);
+    const figures = [scored.length, decimal(sum), decimal(Math.exp(-sum / scored.length), 1)];
+    const cells = figures.map((figure) => element("td", {}, figure));
+    return [element("tr", {}, element("th", { scope: "row" }, name), ...cells)];
+  });
+  byId("totals").replaceChildren(...rows);
 }
 
-function showTotals(logprobs) {
-  const sum = logprobs.reduce((total, logprob) => total + logprob, 0);
-  const totals = {
-    "Tokens scored": String(logprobs.length),
-    Logprob: decimal(sum),
-    Perplexity: logprobs.length ? decimal(Math.exp(-sum / logprobs.length), 1) : "none",
-  };
-  const pair = ([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, value));
-  byId("totals").replaceChildren(...Object.entries(totals).map(pair));
+function showMostSurprising(runs, among) {
+  const scored = among.filter((run) => run.logprob !== null);
+  byId("most").hidden = !scored.length;
+  if (!scored.length) return;
+  const most = scored.reduce((worst, run) => (run.logprob < worst.logprob ? run : worst));
+  const button = byId("most").querySelector("button");
+  button.textContent = visible(most.text.trim() || most.text);
+  button.onclick = () => box.children[runs.indexOf(most)].focus();
+  byId("most-bits").textContent = bits(most.logprob).toFixed(1);
 }
 
-function tipContent({ logprob, picture, top }) {
+function tipContent({ logprob, tokens }) {
+  const [{ picture, top }] = tokens;
   if (picture) return [element("p", {}, "An image is given, not predicted, so it has no score.")];
   if (logprob === null) return [element("p", {}, "A first token has no score: nothing precedes it.")];
-  const rows = top
-    .toSorted((a, b) => b.logprob - a.logprob)
-    .map((each) => barRow(visible(each.text), Math.exp(each.logprob), each.logprob, each.actual));
-  const summary = `${percent(Math.exp(logprob))} likely: ${bits(logprob).toFixed(1)} bits of surprise`;
+  const row = (each, marked) =>
+    barRow(visible(each.text), Math.exp(each.logprob ?? -Infinity), each.logprob, marked);
+  const several = tokens.length > 1;
+  const rows = several
+    ? tokens.map((piece) => row(piece, false))
+    : top.toSorted((a, b) => b.logprob - a.logprob).map((each) => row(each, each.actual));
+  let summary = `${percent(Math.exp(logprob))} likely: ${bits(logprob).toFixed(1)} bits of surprise`;
+  if (several) summary += `, in ${tokens.length} tokens`;
   return [element("p", {}, summary), element("table", {}, element("tbody", {}, ...rows))];
+}
+
+/** Each paragraph has its own direction, which the browser takes from its first letter. */
+function runsLeftward(span) {
+  const texts = [...box.children].map((each) => (each.matches(".inserted") ? "" : each.textContent));
+  const at = [...box.children].indexOf(span);
+  const before = texts.slice(0, at).join("").split("\n").at(-1);
+  const [after] = texts.slice(at).join("").split("\n");
+  return element("bdi", {}, before + after).matches(":dir(rtl)");
 }
 
 function showTip(span) {
   hideTip();
-  if (!tokenOf.has(span)) return;
-  tip.replaceChildren(...tipContent(tokenOf.get(span)));
+  if (!runOf.has(span)) return;
+  tip.replaceChildren(...tipContent(runOf.get(span)));
   tip.hidden = false;
   span.setAttribute("aria-describedby", tip.id);
   // A token's leading space may be left behind at the end of the line before.
@@ -97,7 +126,7 @@ box.addEventListener("focusin", ({ target }) => {
 });
 box.addEventListener("keydown", (event) => {
   const { previousSibling: before, nextSibling: after } = event.target;
-  const [left, right] = getComputedStyle(box).direction === "rtl" ? [after, before] : [before, after];
+  const [left, right] = runsLeftward(event.target) ? [after, before] : [before, after];
   const moves = {
     ArrowLeft: left,
     ArrowRight: right,

@@ -52,12 +52,12 @@ def visit(browser):
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     faults = []
 
-    def open_page(root, ready="#run:enabled"):
+    def open_page(root, path="", ready="#run:enabled"):
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
         page.on("request", lambda r: r.url.startswith((root, "data:")) or faults.append(r.url))
-        page.goto(root)
+        page.goto(root + path)
         page.wait_for_selector(ready)
         return page
 

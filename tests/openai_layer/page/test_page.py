@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from logprobe.scoring import Scorer
+from support.page import drop, expected_surprises, score, surprises, table, totals, write_chat
 from support.pictures import file_of, noise
 from support.toy import END, PIECES, ToyTokenizer, toy_logprobs
 from support.toy_score import toy_sum
@@ -17,40 +18,13 @@ from support.toy_score import toy_sum
 encode = ToyTokenizer().encode
 
 
-def score(page, text=None, labels=""):
-    if text is not None:
-        page.locator("form textarea:visible").first.fill(text)
-    if labels is not None:
-        page.fill("#labels", labels)
-    page.keyboard.press("Control+Enter")
-    expect(page.locator("[aria-busy]")).to_have_count(0, timeout=120_000)
-
-
-def table(page, selector):
-    """The rows as (name, logprob)."""
-    cells = page.locator(f"{selector} tr").evaluate_all(
-        "rows => rows.map(row => [row.firstChild.textContent, row.lastChild.textContent])"
-    )
-    return [(name, float(value.replace("−", "-"))) for name, value in cells]
-
-
-def surprises(page):
-    script = "all => all.map(token => token.style.getPropertyValue('--surprise'))"
-    return [float(value) for value in page.locator(".token").evaluate_all(script) if value]
-
-
-def expected_surprises(ids):
-    logprobs = toy_logprobs(ids)[np.arange(len(ids) - 1), ids[1:]]
-    return pytest.approx(np.minimum(1, -logprobs / math.log(2) / 16), abs=1e-4)
-
-
 def test_tokens_are_coloured_by_surprise_and_show_alternatives_on_hover(page):
-    text = "Hello world 🙂 the cat"
+    text = "Hello world é the cat"
     score(page, text)
     ids = encode(text)
     assert page.locator("#tokens").text_content() == text
     assert surprises(page) == expected_surprises(ids)
-    expect(page.locator("#totals")).to_contain_text(f"{-toy_sum(ids, 1):.2f}")
+    assert totals(page) == {"All tokens": (len(ids) - 1, pytest.approx(toy_sum(ids, 1), abs=0.006))}
 
     page.locator(".token").nth(1).hover()
     row = toy_logprobs(ids)[0]
@@ -67,7 +41,7 @@ def test_the_keyboard_alone_will_do(page):
     for key in ("Tab", "Tab", "Tab", "Tab", "Control+A"):
         keys.press(key)
     keys.type("Hello world the cat")
-    for key in ("Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Enter"):
         keys.press(key)
     expect(page.get_by_role("status")).to_have_text("Scored")
     for key in ("Tab", "Tab", "Tab", "End", "ArrowLeft"):
@@ -77,6 +51,7 @@ def test_the_keyboard_alone_will_do(page):
     expect(page.locator("#tip .marked")).to_contain_text("␣the")
     keys.press("Escape")
     expect(page.locator("#tip")).to_be_hidden()
+    keys.press("Tab")
     keys.press("Tab")
     expect(page.locator(":focus")).to_have_text("Request")
 
@@ -99,6 +74,89 @@ def test_a_chat_shows_its_tokens_its_reply_and_the_labels_bars(page):
     assert surprises(page) == expected_surprises(ids)
     expect(page.locator(".token").first).to_have_text("<|start|>")
     expect(page.locator(".token.written")).to_have_count(2)
+
+
+def test_a_label_gains_nothing_by_being_the_start_of_another(page):
+    context = encode("Hello")
+    for choice, end in (("a line break", "\n"), ("a full stop", "."), ("anything", "")):
+        page.select_option("#end", label=choice)
+        score(page, "Hello", labels="the\nthe cat")
+        assert dict(table(page, "#bars")) == {
+            label: pytest.approx(toy_sum(encode(f"Hello {label}{end}"), len(context)), abs=0.006)
+            for label in ("the", "the cat")
+        }
+
+
+def test_a_label_gets_a_space_only_where_the_text_needs_one(page):
+    def candidates():
+        return json.loads(page.text_content("#shares pre").split("'")[-2])["candidates"]
+
+    for text, wanted in (("It was", " a"), ("It was\n", "a"), ("映画は", "a"), ("It (", "a")):
+        score(page, text, labels="a")
+        assert candidates() == [wanted]
+    write_chat(page, ("user", "Hello"), ("assistant", "It was"))
+    score(page, labels="a")
+    assert candidates() == [" a"]
+
+
+def test_trailing_white_space_is_pointed_out_and_can_be_removed(page):
+    note = page.locator("#trailing")
+    expect(note).to_be_hidden()
+    for text, named in (("Sentiment: ", "a space"), ("Sentiment: \n", "a line break")):
+        page.fill("#text", text)
+        expect(note).to_contain_text(f"ends with {named}")
+    page.click("#trim")
+    expect(page.locator("#text")).to_have_value("Sentiment:")
+    expect(note).to_be_hidden()
+
+    write_chat(page, ("user", "Hello "), ("assistant", "Well, "))
+    page.click("#trim")
+    expect(page.locator("#messages textarea").last).to_have_value("Well,")
+    expect(note).to_be_hidden()  # the template closes the user's message
+
+
+def test_a_typed_reply_and_a_written_one_have_totals_of_their_own(page):
+    write_chat(page, ("user", "Hello world"), ("assistant", "Hello world"))
+    page.fill("#new-tokens", "1")
+    score(page)
+    ids = encode("<|start|>user\nHello world<|end|>\n<|start|>assistant\nHello world")
+    written = toy_logprobs(ids)[-1].max()
+    assert totals(page) == {
+        "All tokens": (len(ids), pytest.approx(toy_sum(ids, 1) + written, abs=0.006)),
+        "Your reply": (2, pytest.approx(toy_sum(ids, len(ids) - 2), abs=0.006)),
+        "Written by the model": (1, pytest.approx(written, abs=0.006)),
+    }
+
+
+def test_the_most_surprising_of_the_typed_tokens_is_named(page):
+    write_chat(page, ("user", "xyz"))
+    score(page)
+    ids = encode("<|start|>user\nxyz")
+    rows = toy_logprobs(ids)
+    worst = min(range(len(ids) - 3, len(ids)), key=lambda place: rows[place - 1, ids[place]])
+    bits = -rows[worst - 1, ids[worst]] / math.log(2)
+    expect(page.locator("#most")).to_have_text(
+        f"Most surprising: {chr(ids[worst])} at {bits:.1f} bits."
+    )
+    page.click("#most button")
+    expect(page.locator(".token").nth(worst)).to_be_focused()
+    expect(page.locator("#tip")).to_be_visible()
+
+
+def test_blank_input_is_not_sent_and_takes_the_old_numbers_away(page):
+    write_chat(page, ("system", " "), ("user", "Hello"))
+    score(page, labels="a")
+    expect(page.locator("#tokens")).not_to_contain_text("system")
+    page.locator("#messages textarea").last.fill(" ")
+    score(page, labels="a")
+    expect(page.locator("#problem")).to_have_text("There is nothing to score.")
+    expect(page.locator("#tokens, #bars, .copy").locator("visible=true")).to_have_count(0)
+
+
+def test_on_a_phone_the_results_come_into_view(page):
+    page.set_viewport_size({"width": 360, "height": 480})
+    score(page, "Hello world")
+    expect(page.locator("#tokens")).to_be_in_viewport(ratio=1)
 
 
 def test_text_stays_text_on_the_page_and_in_the_copied_command(page):
@@ -153,18 +211,6 @@ def test_a_dropped_image_is_scored_as_it_is_from_python(page, seer):
     assert dict(table(page, "#bars"))[ranked[0].text] != pytest.approx(ranked[0].logprob, abs=0.01)
 
 
-def drop(page, data):
-    transfer = page.evaluate_handle(
-        """bytes => {
-          const transfer = new DataTransfer();
-          transfer.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
-          return transfer;
-        }""",
-        list(data),
-    )
-    page.dispatch_event("#form", "drop", {"dataTransfer": transfer})
-
-
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_hottest_token_is_readable_and_a_phone_does_not_scroll_sideways(page, scheme):
     page.emulate_media(color_scheme=scheme)
@@ -188,3 +234,25 @@ def test_the_hottest_token_is_readable_and_a_phone_does_not_scroll_sideways(page
     ratio = luminance(heat[:3] * heat[3] + card * (1 - heat[3])) / luminance(ink)
     assert (ratio if scheme == "light" else 1 / ratio) >= 4.5
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_character_is_drawn_whole_and_its_pieces_are_shown_on_pointing(page):
+    for character in ("👍🏽", "👨‍👩‍👧", "🇯🇵", "猫", "e\u0301", "مَ"):
+        score(page, f"a{character}{character}b")
+        assert page.locator(".token").all_text_contents() == ["a", character, character, "b"]
+        page.locator(".token").nth(1).hover()
+        ids = encode(f"a{character}")
+        values = toy_logprobs(ids)[np.arange(len(ids) - 1), ids[1:]]
+        assert [value for _, value in table(page, "#tip")] == pytest.approx(values, abs=0.006)
+        expect(page.locator("#tip")).to_contain_text(f"{-sum(values) / math.log(2):.1f} bits")
+
+
+def test_each_paragraph_runs_in_its_own_direction(page):
+    score(page, "<|start|>אב!\nab!\nגד?")
+    tokens = page.locator(".token")
+    left = tokens.evaluate_all("all => all.map(token => token.getBoundingClientRect().left)")
+    assert left[1] > left[2] > left[3] and left[5] < left[6] < left[7]
+    assert left[9] > left[10] > left[11]
+    for start, key in ((1, "ArrowLeft"), (5, "ArrowRight")):
+        tokens.nth(start).press(key)
+        expect(tokens.nth(start + 1)).to_be_focused()

@@ -1,1 +1,1 @@
-"""The fast path on CUDA: Triton kernels and CUDA graphs for Llama-family models."""
+"""The fast path on CUDA: the ops as Triton kernels, and steps as CUDA graphs."""

@@ -1,7 +1,8 @@
-"""Small steps as CUDA graphs: launching their kernels one by one takes longer than running them."""
+"""Steps as CUDA graphs, since launching a small step's kernels takes longer than running them."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,50 +10,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logprobe.engine_local.gpu.plan import Layout, Plan, cut_tiles
-from logprobe.engine_local.packing import Packed
+from logprobe.engine_local.gpu.plan import Layout, Plan
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-TILE_SIZE = 16
-_MOST_PATH_SLOTS = 2**21
+SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1025, 64))
+"""The numbers of tokens that have a graph. A step is padded to the next one."""
+MOST_PATH_SLOTS = 2**23
 
 
 class Graphs:
-    """One graph for each bucket of token counts. All read their plan from the same buffer."""
+    """One graph for each of `SIZES`. All read their plan from the same buffer."""
 
     def __init__(
-        self, forward: Callable[[Plan], Tensor], group: int, spare_slot: int, device: torch.device
+        self, forward: Callable[[Plan], None], device: torch.device, *, recurrent: bool
     ) -> None:
-        self._group, self._spare_slot = group, spare_slot
-        self._layouts = [Layout(n, n * -(-group // TILE_SIZE), TILE_SIZE) for n in BUCKETS]
-        size = self._layouts[-1].paths_start + _MOST_PATH_SLOTS
+        self._layouts = [Layout(size, size, size * recurrent) for size in SIZES]
+        size = self._layouts[-1].size + MOST_PATH_SLOTS
         self._buffer = torch.zeros(size, dtype=torch.long, device=device)
         pool, stream = None, None
         if device.type == "cuda":  # torch's own capture stream stays on the first device it saw
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._replays: dict[Layout, Callable[[], Tensor]] = {}
+        self._plans = {layout.tokens: layout.read(self._buffer) for layout in self._layouts}
+        self._replays: dict[int, Callable[[], None]] = {}
         for layout in reversed(self._layouts):  # so that the small ones reuse the memory
-            run = partial(forward, layout.read(self._buffer))
-            self._replays[layout] = run if pool is None else _capture(run, pool, stream)
+            run = partial(forward, self._plans[layout.tokens])
+            self._replays[layout.tokens] = run if pool is None else _capture(run, pool, stream)
 
-    def run(self, batch: Packed) -> Tensor | None:
-        """The forward's result, good until the next call; None if the batch fits no graph."""
-        layout = next((one for one in self._layouts if one.tokens >= len(batch.ids)), None)
-        if layout is None or len(batch.paths) > _MOST_PATH_SLOTS:
+    def layout(self, tokens: int, path_slots: int) -> Layout | None:
+        """That of the smallest graph that holds such a step, if any does."""
+        if tokens > SIZES[-1] or path_slots > MOST_PATH_SLOTS:
             return None
-        flat = layout.write(batch, cut_tiles(batch, self._group, TILE_SIZE), self._spare_slot)
-        self._buffer[: len(flat)].copy_(torch.from_numpy(flat), non_blocking=True)
-        return self._replays[layout]()[: len(batch.ids)]
+        return self._layouts[bisect_left(SIZES, tokens)]
+
+    def run(self, layout: Layout, flat: Tensor) -> Plan:
+        """Starts the step that `flat` describes. Its plan is good until the next call."""
+        self._buffer[: len(flat)].copy_(flat)
+        self._replays[layout.tokens]()
+        return self._plans[layout.tokens]
 
 
-def _capture(run: Callable[[], Tensor], pool: Any, stream: Any) -> Callable[[], Tensor]:
-    run()  # whatever is set up on first use cannot be set up in a capture
+def _capture(run: Callable[[], None], pool: Any, stream: Any) -> Callable[[], None]:
+    # Not `torch.cuda.graph`, which empties the allocator's cache before each capture.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, stream=stream):
-        result = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run()  # whatever is set up on first use cannot be set up in a capture
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph.replay

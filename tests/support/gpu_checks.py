@@ -1,0 +1,162 @@
+"""Checks of the GPU path, for the tests and for `make gpu-report`. Each raises if it fails.
+
+On a machine with no card, the kernels run in Triton's interpreter, without graphs.
+"""
+
+import numpy as np
+import torch
+
+from logprobe.contract import Readout, Sampling, Task
+from logprobe.engine_local import Engine
+from logprobe.engine_local.arrays import Arrays
+from logprobe.engine_local.budget import Budget
+from logprobe.engine_local.gpu.arrays import TritonArrays
+from logprobe.engine_local.gpu.runner import GpuRunner
+from logprobe.engine_local.models.read import from_transformers
+from logprobe.engine_local.packing import Packed
+from support.families import FAMILIES
+from support.models import VOCAB, assert_output_matches, plain_logprobs
+
+CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if CUDA else "cpu")
+CONTEXT = 2048
+
+_WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
+_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+REAL_HEADS = {
+    "llama": _WIDE | {"head_dim": 128},
+    "gemma4": _WIDE | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 100},
+    "gpt_oss": _WIDE | {"head_dim": 64, "num_key_value_heads": 1, "sliding_window": 128},
+    "qwen3_5_moe": _WIDE | _DELTA | {"head_dim": 256, "moe_intermediate_size": 128},
+    "lfm2": _WIDE,
+}
+"""Published models' head sizes, which take other instructions than odd ones do."""
+
+
+def tiny(family, **options):
+    return FAMILIES[family](max_position_embeddings=CONTEXT, **options)
+
+
+def runner_for(model, dtype=torch.float32, repeatable=False):
+    budget = Budget(CONTEXT, True, 2**28 if CUDA else 2**24)
+    blocks = from_transformers(model)
+    return GpuRunner(blocks, budget, device=DEVICE, dtype=dtype, repeatable=repeatable)
+
+
+def branching_logprobs(runner, length):
+    """Two steps laid out by hand. Gives pairs of a prompt and the rows of its new tokens.
+
+    The first step has a stem, two branches from it and a stranger. The second goes on from one
+    branch in place, and from the stem again.
+    """
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(3, VOCAB, runner.slots)  # by slot
+    stem, short, long, stranger, tips = np.split(
+        rng.permutation(2 * length + 20), np.cumsum([length, 1, 4, 2])
+    )
+    steps = [
+        [(stem, [], -1, 2), (stranger, [], -1, -1), (short, stem, 2, -1), (long, stem, 2, 0)],
+        [(tips[:1], [*stem, *long], 0, 0), (tips[1:2], stem, 2, 1)],
+        [(tips[2:3], [*stem, *long, tips[0]], 0, -1)],
+    ]
+    for step in steps:
+        news, _, sources, targets = zip(*step, strict=True)
+        paths = [np.array([*above, *new]) for new, above, _, _ in step]
+        depths = np.concatenate([len(above) + np.arange(len(new)) for new, above, _, _ in step])
+        slots = np.concatenate(news)
+        batch = Packed(
+            ids=tokens[slots],
+            depths=depths,
+            positions=depths,
+            slots=slots,
+            token_starts=np.cumsum([0, *map(len, news)]),
+            paths=np.concatenate(paths),
+            path_starts=np.cumsum([0, *map(len, paths[:-1])]),
+            state_from=np.array(sources),
+            state_to=np.array(targets),
+        )
+        runner.forward(batch)
+        for path, new in zip(paths, news, strict=True):
+            rows = runner.logits(torch.as_tensor(new, device=DEVICE)).log_softmax(dim=1)
+            yield tokens[path].tolist(), runner.arrays.get(rows)[0]
+
+
+def check_family(family):
+    """In float32, every row is within 1e-3 of transformers: in a graph, and past the largest."""
+    model = tiny(family)
+    runner = runner_for(model)
+    for length in (3, 150, 1100) if CUDA else (9,):
+        for ids, rows in branching_logprobs(runner, length):
+            np.testing.assert_allclose(rows, plain_logprobs(model, ids)[-len(rows) :], atol=1e-3)
+    if CUDA:
+        check_engine(model, runner)
+
+
+def check_engine(model, runner, length=300):
+    """Scores and generates side by side, and continues from the cache."""
+    ids, k = np.random.default_rng(1).integers(3, VOCAB, length + 9).tolist(), Readout(5)
+    engine = Engine(runner)
+    for prompts in ([ids[:length], ids[: length - 2] + ids[-3:], ids[-1:]], [ids]):
+        tasks = [
+            Task(ids=ids, max_tokens=4, sampling=Sampling(seed=i), logprobs=k, prompt_logprobs=k)
+            for i, ids in enumerate(prompts)
+        ]
+        for task, output in zip(tasks, engine.run(tasks), strict=True):
+            assert_output_matches(model, task, output)
+
+
+def check_rounding(family, dtype=torch.bfloat16, repeatable=False):
+    """With 16 bits, our usual error is at most half as large again as that of transformers."""
+    options = REAL_HEADS[family] if CUDA else {}
+    rounded, exact = (tiny(family, **options).to(dtype) for _ in range(2))
+    runner = runner_for(rounded, dtype, repeatable)
+    exact.float(), rounded.to(DEVICE)
+    for length in (5, 40, 700) if CUDA else (5,):
+        ours, theirs = [], []
+        for ids, rows in branching_logprobs(runner, length):
+            truth = plain_logprobs(exact, ids)[-len(rows) :]
+            ours += [*np.abs(rows - truth).mean(axis=1)]
+            theirs += [*np.abs(plain_logprobs(rounded, ids)[-len(rows) :] - truth).mean(axis=1)]
+        assert np.median(ours) < 1.5 * np.median(theirs), (np.median(ours), np.median(theirs))
+
+
+def check_repeatable(family, dtype=torch.bfloat16):
+    """A sampled reply has the very same values when it is scored in other company and chunks."""
+    runner = runner_for(tiny(family, **REAL_HEADS[family]), dtype, repeatable=True)
+    rng, k = np.random.default_rng(2), Readout(5)
+    prompt = rng.integers(3, VOCAB, 600).tolist()
+    task = Task(ids=prompt, max_tokens=70, sampling=Sampling(seed=0), logprobs=k, prompt_logprobs=k)
+    (first,) = Engine(runner).run([task])
+    values = np.concatenate([first.prompt_rows.top_logprobs, first.rows.top_logprobs])
+    for runner.step_tokens in (4096, 37, 200):
+        others = [Task(ids=rng.integers(3, VOCAB, n).tolist(), max_tokens=2) for n in (1, 90, 800)]
+        again = Task(ids=[*prompt, *first.ids], prompt_logprobs=k)
+        rows = Engine(runner).run([*others, again])[-1].prompt_rows
+        np.testing.assert_array_equal(rows.top_logprobs, values)
+
+
+def check_rows(size):
+    """The reductions against torch and numpy, on rows with many ties and some impossible tokens."""
+    arrays, generator = TritonArrays(DEVICE), torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(3, size, generator=generator)).round()
+    logits[1, 2:], logits[2, : size - 40] = -torch.inf, -torch.inf
+    rows = arrays.log_softmax(logits.to(DEVICE))
+    torch.testing.assert_close(rows.cpu(), logits.double().log_softmax(1).float())
+
+    values, order = rows.sort(descending=True, stable=True)
+    ids, best = arrays.best(rows, 7)
+    assert ids.equal(order[:, :7]) and best.equal(values[:, :7])
+    which = torch.tensor([0, 0, 1, 2], device=DEVICE)
+    places = torch.tensor([0, size // 2, size - 1, 9], device=DEVICE)
+    assert arrays.ranks(rows, which, order[which, places]).equal(places + 1)
+
+    count = 300 if CUDA else 6
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63, count)
+    asked = np.arange(count) % 3, np.resize(np.float32([1, 0, 0.5, 3]), count), keys
+    drawn = arrays.draw(rows, *(torch.as_tensor(x, device=DEVICE) for x in asked))
+    assert drawn.tolist() == Arrays().draw(rows.cpu().numpy(), *asked).tolist()
+
+    logits[0, size - 3], logits[1, 1] = torch.nan, torch.inf
+    rows = arrays.log_softmax(logits.to(DEVICE))
+    assert rows[:2].isnan().all() and not rows[2].isnan().any()
+    assert arrays.best(rows, 7)[0].max() < size

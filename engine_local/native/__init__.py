@@ -1,1 +1,1 @@
-"""The CPU's fast path: C kernels, compiled on the machine that runs them. Needs no torch."""
+"""The CPU's fast path: C kernels, compiled on the machine that runs them."""

@@ -9,17 +9,22 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from logprobe.engine_local.native.declarations import SOURCES, address
 from logprobe.engine_local.probe import UnfitError
 
-_SOURCES = Path(__file__).with_name("kernels")
-# No -ffast-math: the kernels count on NaN and infinity being what they are.
-_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread")
+# No -ffast-math, since the kernels count on NaN and infinity being what they are, and no
+# contraction, which could round two copies of one loop differently.
+_FLAGS = (
+    *("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-fPIC", "-pthread"),
+)
 
 
 class Library:
@@ -35,24 +40,23 @@ class Library:
         function.restype = ctypes.c_int64
         return int(function(*map(_argument, arguments)))
 
+    def function(self, name: str) -> ctypes.c_void_p:
+        """Its address."""
+        return ctypes.cast(getattr(self._library, name), ctypes.c_void_p)
+
 
 def _argument(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return ctypes.c_void_p(address(value))
-    return ctypes.byref(value) if isinstance(value, ctypes.Structure) else ctypes.c_int64(value)
-
-
-def address(array: Any) -> int | None:
-    """Where a contiguous array of float32 or int64 lies. The caller keeps it alive."""
-    if array is None:
-        return None
-    if not array.flags.c_contiguous or array.dtype not in (np.float32, np.int64):
-        raise TypeError(f"The kernels cannot read this array of {array.dtype}.")
-    return int(array.ctypes.data)
+    if isinstance(value, ctypes.Structure | ctypes.Array):
+        return ctypes.byref(value)
+    return ctypes.c_int64(value)
 
 
 def load_library() -> Library:
     """Compiles with $CC and $LOGPROBE_CFLAGS, unless the cache has it. Raises `UnfitError`."""
+    if sys.platform == "win32":
+        raise UnfitError("they are not built on Windows")
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     target = shlex.split(os.environ.get("LOGPROBE_CFLAGS", native))
     return _load((*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *target))
@@ -64,7 +68,7 @@ def _load(compiler: tuple[str, ...]) -> Library:
     # a home folder each get their own build.
     key = hashlib.sha256(_run(*compiler, "-dM", "-E", "-x", "c", os.devnull))
     key.update(repr(compiler).encode())
-    for source in sorted(_SOURCES.iterdir()):
+    for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "logprobe")
@@ -76,12 +80,19 @@ def _load(compiler: tuple[str, ...]) -> Library:
 
 
 def _build(compiler: tuple[str, ...], path: Path) -> Library:
-    if not path.exists():
+    """Loading a damaged library can end the process, so its checksum lies beside it."""
+    checksum = path.with_suffix(".sha256")
+    if not (path.exists() and checksum.exists() and checksum.read_bytes() == _digest(path)):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             built = Path(folder, path.name)
-            _run(*compiler, "-shared", str(_SOURCES / "library.c"), "-o", str(built), "-lm")
+            _run(*compiler, "-shared", str(SOURCES / "library.c"), "-o", str(built), "-lm")
+            checksum.write_bytes(_digest(built))
             built.replace(path)
     return Library(path)
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
 def _run(*command: str) -> bytes:

@@ -1,78 +1,112 @@
-"""Weight matrices in the layout that the kernels multiply by."""
+"""Copies a model's weights into the layout of kernels/matrix.h, a range of rows at a time."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from logprobe.contract.rows import Floats
-from logprobe.engine_local.native.library import Library, address
+from logprobe.engine_local.models.ops import Linear
+from logprobe.engine_local.models.weight import Weight
+from logprobe.engine_local.native.declarations import address, constant, structure
+from logprobe.engine_local.native.library import Library
+from logprobe.engine_local.native.memory import Arena
+from logprobe.engine_local.probe import UnfitError
 
-_ARENA_BYTES = 2**28
-_WRITE = 0
-
-
-class Matrix(ctypes.Structure):
-    """As in kernels/matmul.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "bias")),
-        *((name, ctypes.c_int64) for name in ("outputs", "inputs", "narrow")),
-    )
-
-
-def reserve(count: int, *, huge_pages: bool = False) -> Floats:
-    """Page-aligned zeros that take memory only once they are written."""
-    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.float32)
+_TYPES = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+_NUMBERS_AT_A_TIME = 2**20
+_MOST_INPUTS = 2**17
+"""So that one tile's rows fit in a thread's workspace."""
 
 
 class Matrices:
-    """Owns a model's weights, laid end to end in the order of use, on huge pages."""
+    """Lays weights in `arena` in the order in which they are asked for, each once."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, arena: Arena, threads: int, dtype: torch.dtype) -> None:
         self._library = library
-        self._arenas: list[Floats] = []
-        self._free: Floats = np.empty(0, np.float32)
+        self._arena = arena
+        self._threads = threads
+        self._rounds = dtype == torch.bfloat16
+        self._packed: dict[tuple[bool, tuple[Weight, ...]], Any] = {}
 
-    def vector(self, values: Floats | None, padding: int = 0) -> int | None:
-        """The address of a copy of `values`, followed by `padding` zeros."""
+    def vector(self, values: Weight | Tensor | None) -> Floats | None:
+        """A flat copy in float32."""
         if values is None:
             return None
-        copy = self._take(values.size + padding)
-        copy[: values.size] = values.ravel()
-        return address(copy)
+        tensor = values.read() if isinstance(values, Weight) else values
+        copy = self._arena.take(tensor.numel())
+        copy[:] = tensor.detach().to("cpu", torch.float32).numpy().ravel()
+        return copy
 
-    def matrix(self, weight: Floats, bias: Floats | None = None) -> Matrix:
-        """Packs `weight`, [outputs, inputs]."""
-        weight = np.ascontiguousarray(weight, np.float32)
-        outputs, inputs = weight.shape
-        narrow = not np.bitwise_or.reduce(weight.view(np.uint32), axis=None) & 0xFFFF
-        padding = -outputs % (2 * self._library.lanes)
-        panels = self._take((outputs + padding) * inputs // (2 if narrow else 1))
-        matrix = Matrix(address(panels), self.vector(bias, padding), outputs, inputs, narrow)
-        self._library.call("pack", matrix, weight)
+    def matrix(self, *linears: Linear, gated: bool = False) -> Any:
+        """One matrix with the outputs of all in turn or, if `gated`, of a gate and its values."""
+        key = gated, tuple(linear.weight for linear in linears)
+        if key not in self._packed:
+            self._packed[key] = self._pack(key[1], gated)
+        matrix = type(self._packed[key]).from_buffer_copy(self._packed[key])
+        if any(linear.bias is not None for linear in linears):
+            matrix.bias = address(self._biases(linears, gated))
         return matrix
 
-    def multiply(self, matrix: Matrix, rows: Floats, out: Floats) -> Floats:
-        """Writes `rows`, [n, inputs], times `matrix` to `out`, [n, outputs]."""
-        if (rows.shape[1], out.shape) != (matrix.inputs, (len(rows), matrix.outputs)):
-            raise ValueError(f"Cannot multiply {rows.shape} into {out.shape}.")
-        self._library.call(
-            "multiply", matrix, rows, matrix.inputs, len(rows), out, matrix.outputs, _WRITE
+    def _pack(self, weights: Sequence[Weight], gated: bool) -> Any:
+        dtype, inputs = self._type_for(weights), weights[0].shape[1]
+        if inputs > _MOST_INPUTS:
+            raise UnfitError(f"it has a matrix of more than {_MOST_INPUTS} inputs")
+        sizes = [weight.shape[0] for weight in weights]
+        outputs = sizes[0] if gated else sum(sizes)
+        matrix = structure(
+            "Matrix", outputs=outputs, inputs=inputs, type=constant(_TYPES[dtype]), gated=gated
         )
-        return out
+        matrix.panels = address(self._arena.take(self._library.call("matrix_bytes", matrix) // 4))
+        for index, weight in enumerate(weights):
+            first, half = (0, index) if gated else (sum(sizes[:index]), 0)
+            for rows in _ranges(weight):
+                raw = rows.to(dtype).contiguous().view(torch.uint8).numpy()
+                self._library.call("pack_rows", self._threads, matrix, raw, first, len(raw), half)
+                first += len(raw)
+        return matrix
 
-    def _take(self, count: int) -> Floats:
-        count += -count % 16  # whole cache lines
-        if count > len(self._free):
-            self._free = reserve(max(count, _ARENA_BYTES // 4), huge_pages=True)
-            self._arenas.append(self._free)
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken
+    def _type_for(self, weights: Sequence[Weight]) -> torch.dtype:
+        """The stored type, or bfloat16 where that is asked for or loses nothing."""
+        stored = {weight.dtype for weight in weights}
+        if stored == {torch.float16}:
+            return torch.float16
+        if self._rounds or all(map(_is_exact_in_bfloat16, weights)):
+            return torch.bfloat16
+        return torch.float32
+
+    def _biases(self, linears: Sequence[Linear], gated: bool) -> Floats:
+        parts = [
+            linear.bias.read().cpu() if linear.bias else torch.zeros(linear.weight.shape[0])
+            for linear in linears
+        ]
+        lanes = self._library.lanes
+        if gated:
+            halves = [_padded(part, lanes).reshape(-1, lanes) for part in parts]
+            flat = torch.stack(halves, dim=1)
+        else:
+            flat = _padded(torch.cat([part.float() for part in parts]), 2 * lanes)
+        return np.asarray(self.vector(flat))
+
+
+def _padded(values: Tensor, multiple: int) -> Tensor:
+    return torch.nn.functional.pad(values.float(), (0, -len(values) % multiple))
+
+
+def _ranges(weight: Weight) -> Iterator[Tensor]:
+    count, size = weight.shape
+    step = max(32, _NUMBERS_AT_A_TIME // size // 32 * 32)
+    for first in range(0, count, step):
+        yield weight.read(slice(first, min(count, first + step))).detach().cpu()
+
+
+def _is_exact_in_bfloat16(weight: Weight) -> bool:
+    """True of many float32 checkpoints. Of the others, only the first range is read."""
+    return weight.dtype == torch.bfloat16 or not any(
+        np.bitwise_or.reduce(rows.float().numpy().view(np.uint32), axis=None) & 0xFFFF
+        for rows in _ranges(weight)
+    )

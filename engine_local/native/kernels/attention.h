@@ -1,160 +1,233 @@
 // Attention of new nodes over their ancestors, whose keys and values are read where they lie.
 //
-// Both routines go through the keys in blocks and keep a running softmax.
+// One routine serves a lone query and a long prompt alike. It takes the keys in blocks that are
+// counted from the root, and keeps a running softmax. A key that a query does not see adds exactly
+// nothing, so a query's bits do not depend on the queries that it is bundled with.
 #pragma once
 
-#include "pool.h"
+#include "functions.h"
+#include "program.h"
 
-#define MOST_HEAD_SIZE 256
 #define KEY_BLOCK 64
-#define STRIP (REGISTERS / 4)
+#define KEY_VECTORS (KEY_BLOCK / LANES)
+#define MOST_QUERIES 192
+#define QUERY_TILE 6
+#define STRIP (REGISTERS / 8)  // vectors beside each other in a tile
 
-// Queries that share a path and a key head. They are numbered by token, then by head in the group.
 typedef struct {
-    const int64_t *path;
-    int64_t token, depth;  // of query 0
-    int64_t key_head, first, count;
+    const float *sinks;  // or null
+    Buffer queries, target;
+    Table keys, values;
+    int64_t window;
+    float scale, softcap;  // a cap of 0 is none
+} Attend;
+
+// Queries of one segment and one key head. They are numbered by token, then by head in the group.
+typedef struct {
+    int64_t segment, first, count;
 } Bundle;
 
 typedef struct {
+    const Attend *settings;
+    const Batch *batch;
     const Bundle *bundles;
-    const float *queries;        // [tokens, heads, size], scaled
-    const float *keys, *values;  // [key heads, slots, size]
-    float *out;                  // [tokens, heads, size]
-    int64_t query_stride, out_stride, slots, group, size, window;
+    int64_t bundle_count, group;
 } Attention;
 
-INLINE int64_t depth_of(const Attention *a, const Bundle *b, int64_t query) {
-    return b->depth + query / a->group;
-}
+// A bundle's running softmax, in a thread's workspace.
+typedef struct {
+    float weights[MOST_QUERIES][KEY_BLOCK];
+    vec totals[MOST_QUERIES];
+    float peaks[MOST_QUERIES], fades[MOST_QUERIES];
+    int32_t depths[MOST_QUERIES];
+    const float *values[KEY_BLOCK];
+    int64_t size, stride;  // the stride is the head size in whole strips
+    float *queries, *mixed;  // [queries, stride]
+    float *keys;             // [stride, KEY_BLOCK]
+} Softmax;
 
-INLINE int64_t place_of(const Attention *a, const Bundle *b, int64_t query, int64_t stride) {
-    int64_t head = b->key_head * a->group + query % a->group;
-    return (b->token + query / a->group) * stride + head * a->size;
-}
-
-// One query, with the head's dimensions across the lanes.
-INLINE void attend_one(const Attention *a, const Bundle *b, int64_t query, const int64_t size) {
-    const int64_t end = depth_of(a, b, query) + 1, base = b->key_head * a->slots;
-    const float *own = a->queries + place_of(a, b, query, a->query_stride);
-    vec mixed[MOST_HEAD_SIZE / LANES], total = splat(0);
-    float peak = -INFINITY, scores[KEY_BLOCK];
-    for (int d = 0; d < size / LANES; d++) mixed[d] = splat(0);
-    for (int64_t first = greatest(0, end - a->window); first < end; first += KEY_BLOCK) {
-        int64_t count = least(KEY_BLOCK, end - first);
-        float before = peak;
-        for (int j = 0; j < count; j++) {
-            int64_t place = (base + b->path[first + j]) * size;
-            vec sum = splat(0);
-            for (int d = 0; d < size; d += LANES) {
-                sum += load(own + d) * load(a->keys + place + d);
-                __builtin_prefetch(a->values + place + d);
+// Turns keys so that each has a lane. Those outside `from` to `to` are masked later, so any will do.
+// Whole vectors are read, and what lies past a head's end is never used.
+static void load_block(Softmax *m, const float *keys, const float *values, const int64_t *slots,
+                       int64_t from, int64_t to) {
+    const int64_t size = m->size;
+    for (int64_t first = from & -LANES; first < to; first += LANES) {
+        const float *rows[LANES];
+        for (int j = 0; j < LANES; j++) {
+            const int64_t place = slots[greatest(from, least(first + j, to - 1))] * size;
+            rows[j] = keys + place, m->values[first + j] = values + place;
+        }
+        for (int64_t d = 0; d < size; d += LANES) {
+            vec square[LANES];
+            UNROLLED for (int j = 0; j < LANES; j++) {
+                square[j] = load(rows[j] + d);
+                __builtin_prefetch(m->values[first + j] + d, 0, 2);
             }
-            scores[j] = sum_of(sum);
-            peak = scores[j] > peak ? scores[j] : peak;
-        }
-        vec fade = exponential(splat(before - peak));
-        total *= fade;
-        for (int d = 0; d < size / LANES; d++) mixed[d] *= fade;
-        for (int j = 0; j < count; j += LANES) {
-            vec weights = exponential(load_some(scores + j, count - j, -INFINITY) - peak);
-            store(scores + j, weights);
-            total += weights;
-        }
-        for (int j = 0; j < count; j++) {
-            const float *value = a->values + (base + b->path[first + j]) * size;
-            for (int d = 0; d < size / LANES; d++) mixed[d] += scores[j] * load(value + d * LANES);
+            transpose(square);
+            float *to = m->keys + d * KEY_BLOCK + first;
+            UNROLLED for (int j = 0; j < LANES; j++) store(to + j * KEY_BLOCK, square[j]);
         }
     }
-    float *out = a->out + place_of(a, b, query, a->out_stride), sum = sum_of(total);
-    for (int d = 0; d < size / LANES; d++) store(out + d * LANES, mixed[d] / sum);
 }
 
-INLINE void score_strip(vec (*scores)[2], const float **keys, vec (*queries)[2], int64_t size) {
-    vec low[STRIP], high[STRIP];
-    UNROLLED for (int j = 0; j < STRIP; j++) low[j] = high[j] = splat(0);
-    for (int64_t d = 0; d < size; d++) {
-        UNROLLED for (int j = 0; j < STRIP; j++) {
-            low[j] += keys[j][d] * queries[d][0], high[j] += keys[j][d] * queries[d][1];
-        }
-    }
-    UNROLLED for (int j = 0; j < STRIP; j++) scores[j][0] = low[j], scores[j][1] = high[j];
-}
-
-INLINE void mix_strip(vec (*mixed)[2], const vec fade[2], vec (*weights)[2], const float **values,
-                      int64_t count, int64_t first) {
-    vec low[STRIP], high[STRIP];
-    UNROLLED for (int d = 0; d < STRIP; d++) {
-        low[d] = mixed[first + d][0] * fade[0], high[d] = mixed[first + d][1] * fade[1];
-    }
-    for (int64_t j = 0; j < count; j++) {
-        const float *value = values[j] + first;
-        UNROLLED for (int d = 0; d < STRIP; d++) {
-            low[d] += value[d] * weights[j][0], high[d] += value[d] * weights[j][1];
-        }
-    }
-    UNROLLED for (int d = 0; d < STRIP; d++) mixed[first + d][0] = low[d], mixed[first + d][1] = high[d];
-}
-
-// Up to PAIR queries, one to a lane, so that a key is read once for all of them.
-static void attend_many(const Attention *a, const Bundle *b) {
-    const int64_t size = a->size, base = b->key_head * a->slots, last = b->first + b->count - 1;
-    _Alignas(64) vec queries[MOST_HEAD_SIZE][2], mixed[MOST_HEAD_SIZE][2], scores[KEY_BLOCK][2];
-    ivec depths[2];
-    for (int lane = 0; lane < PAIR; lane++) {
-        int64_t query = least(b->first + lane, last);
-        const float *own = a->queries + place_of(a, b, query, a->query_stride);
-        for (int d = 0; d < size; d++) ((float *)queries)[d * PAIR + lane] = own[d];
-        depths[lane / LANES][lane % LANES] = depth_of(a, b, query);
-    }
-    memset(mixed, 0, size * sizeof mixed[0]);
-    // Finite, since a window can hide a whole block from some of the queries.
-    vec peak[2] = {splat(-3e38f), splat(-3e38f)}, total[2] = {0}, fade[2];
-    const int64_t shallowest = depths[0][0], end = depth_of(a, b, last) + 1;
-    for (int64_t first = greatest(0, shallowest + 1 - a->window); first < end; first += KEY_BLOCK) {
-        int64_t count = least(KEY_BLOCK, end - first);
-        const float *keys[KEY_BLOCK], *values[KEY_BLOCK];
-        for (int j = 0; j < KEY_BLOCK; j++) {
-            int64_t place = (base + b->path[first + least(j, count - 1)]) * size;
-            keys[j] = a->keys + place, values[j] = a->values + place;
-        }
-        for (int j = 0; j < count; j += STRIP) score_strip(scores + j, keys + j, queries, size);
-        int all_see_all = first + count <= shallowest + 1 && first >= end - a->window;
-        for (int half = 0; half < 2; half++) {
-            vec most = peak[half];
-            for (int j = 0; j < count; j++) {
-                if (!all_see_all) {
-                    uvec distance = (uvec)(depths[half] - (int32_t)(first + j));
-                    ivec seen = distance < (uint32_t)a->window;
-                    scores[j][half] = choose(seen, scores[j][half], splat(-INFINITY));
+INLINE void score_tile(Softmax *m, int64_t query, int64_t from, int64_t to, const int rows) {
+    const int64_t size = m->size, stride = m->stride;
+    const float *queries = m->queries + query * stride;
+    for (int64_t first = from & -(STRIP * LANES); first < to; first += STRIP * LANES) {
+        const float *keys = m->keys + first;
+        vec sums[QUERY_TILE][STRIP];
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++) sums[r][v] = splat(0);
+        for (int64_t d = 0; d < size; d++, keys += KEY_BLOCK) {
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vec own = splat(queries[r * stride + d]);
+                UNROLLED for (int v = 0; v < STRIP; v++) {
+                    sums[r][v] = multiply_add(own, load(keys + v * LANES), sums[r][v]);
                 }
-                most = larger(most, scores[j][half]);
             }
-            fade[half] = exponential(peak[half] - most);
-            vec sum = splat(0);
-            for (int j = 0; j < count; j++) sum += scores[j][half] = exponential(scores[j][half] - most);
-            total[half] = total[half] * fade[half] + sum, peak[half] = most;
         }
-        for (int d = 0; d < size; d += STRIP) mix_strip(mixed, fade, scores, values, count, d);
-    }
-    for (int d = 0; d < size; d++) mixed[d][0] /= total[0], mixed[d][1] /= total[1];
-    for (int lane = 0; lane < b->count; lane++) {
-        float *out = a->out + place_of(a, b, b->first + lane, a->out_stride);
-        for (int d = 0; d < size; d++) out[d] = ((float *)mixed)[d * PAIR + lane];
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++) {
+            store(m->weights[query + r] + first + v * LANES, sums[r][v]);
+        }
     }
 }
 
-static void attend(const void *context, int64_t item) {
+// Turns a query's scores for the block at depth `start` into weights.
+INLINE void weigh(Softmax *m, const Attend *s, int64_t query, int64_t start) {
+    float *row = m->weights[query];
+    const int32_t distance = m->depths[query] - start;
+    const int sees_all = distance >= KEY_BLOCK - 1 && distance < s->window;
+    vec scores[KEY_VECTORS], most = splat(m->peaks[query]), sum = splat(0);
+    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
+        scores[v] = load(row + v * LANES);
+        if (s->softcap) scores[v] = soft_cap(scores[v], s->softcap);
+        if (!sees_all) {
+            ivec seen = (uvec)(distance - v * LANES - lane_numbers()) < (uint32_t)s->window;
+            scores[v] = choose(seen, scores[v], splat(-INFINITY));
+        }
+        most = larger(most, scores[v]);
+    }
+    const float peak = max_of(most);
+    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
+        vec weights = exponential(scores[v] - peak);
+        store(row + v * LANES, weights), sum += weights;
+    }
+    const vec fade = exponential(splat(m->peaks[query] - peak));
+    m->totals[query] = multiply_add(m->totals[query], fade, sum);
+    m->peaks[query] = peak, m->fades[query] = fade[0];
+}
+
+INLINE void mix_tile(Softmax *m, int64_t query, int64_t from, int64_t to, const int rows) {
+    const int64_t size = m->size, stride = m->stride;
+    for (int64_t d = 0; d < size; d += STRIP * LANES) {
+        float *mixed = m->mixed + query * stride + d;
+        vec sums[QUERY_TILE][STRIP];
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++) {
+            sums[r][v] = load(mixed + r * stride + v * LANES) * m->fades[query + r];
+        }
+        for (int64_t j = from; j < to; j++) {
+            const float *value = m->values[j] + d;
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vec weight = splat(m->weights[query + r][j]);
+                UNROLLED for (int v = 0; v < STRIP; v++) {
+                    sums[r][v] = multiply_add(weight, load(value + v * LANES), sums[r][v]);
+                }
+            }
+        }
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++) {
+            store(mixed + r * stride + v * LANES, sums[r][v]);
+        }
+    }
+}
+
+#define DEFINE_QUERY_TILES(rows)                                                \
+    static void score_##rows(Softmax *m, int64_t q, int64_t from, int64_t to) { \
+        score_tile(m, q, from, to, rows);                                       \
+    }                                                                           \
+    static void mix_##rows(Softmax *m, int64_t q, int64_t from, int64_t to) {   \
+        mix_tile(m, q, from, to, rows);                                         \
+    }
+#define NAME_QUERY_TILES(rows) {score_##rows, mix_##rows},
+#define EACH_QUERY_TILE(f) f(1) f(2) f(3) f(4) f(5) f(6)
+
+EACH_QUERY_TILE(DEFINE_QUERY_TILES)
+
+// By rows less one: the routine that scores, and the one that mixes.
+static void (*const QUERY_TILES[][2])(Softmax *, int64_t, int64_t, int64_t) = {
+    EACH_QUERY_TILE(NAME_QUERY_TILES)};
+
+// All the scoring and then all the mixing, so that the keys and the values each have the L1 cache.
+static void attend_to_block(Softmax *m, const Attend *s, int64_t count, int64_t start) {
+    for (int mixes = 0; mixes < 2; mixes++) {
+        for (int64_t query = 0; query < count; query += QUERY_TILE) {
+            const int64_t rows = least(QUERY_TILE, count - query);
+            const int64_t from = greatest(0, m->depths[query] + 1 - s->window - start);
+            const int64_t to = least(KEY_BLOCK, m->depths[query + rows - 1] + 1 - start);
+            if (from >= to) continue;
+            QUERY_TILES[rows - 1][mixes](m, query, from, to);
+            for (int64_t r = 0; r < rows && !mixes; r++) weigh(m, s, query + r, start);
+        }
+    }
+}
+
+static void attend_bundle(const void *context, int64_t item, Worker *worker) {
     const Attention *a = context;
-    const Bundle *b = a->bundles + item;
-    if (b->count > PAIR / 4) {
-        attend_many(a, b);
-        return;
+    const Attend s = *a->settings;
+    const Batch *batch = a->batch;
+    const Bundle *b = a->bundles + item % a->bundle_count;
+    const int64_t key_head = item / a->bundle_count, size = s.keys.size;
+    const int64_t first_token = batch->token_starts[b->segment], stride = round_up(size, STRIP * LANES);
+
+    Softmax *m = (Softmax *)worker->workspace;
+    m->size = size, m->stride = stride;
+    m->keys = worker->workspace + round_up(sizeof *m, 64) / sizeof(float);
+    m->queries = m->keys + stride * KEY_BLOCK, m->mixed = m->queries + b->count * stride;
+    memset(m->mixed, 0, b->count * stride * sizeof(float));
+    float *targets[MOST_QUERIES];
+    int64_t token = first_token + b->first / a->group, member = b->first % a->group;
+    for (int64_t q = 0; q < b->count; q++) {
+        const int64_t head = key_head * a->group + member;
+        const float *own = row_of(batch, s.queries, token) + head * size;
+        for (int64_t d = 0; d < size; d += LANES) {
+            store(m->queries + q * stride + d, load_some(own + d, size - d, 0) * s.scale);
+        }
+        targets[q] = row_of(batch, s.target, token) + head * size;
+        m->depths[q] = batch->depths[token];
+        // Finite, since a window can hide a whole block from some of a tile's queries.
+        m->peaks[q] = s.sinks ? s.sinks[head] : -3e38f;
+        m->totals[q] = (vec){s.sinks ? 1 : 0};
+        if (++member == a->group) member = 0, token++;
     }
-    for (int64_t query = b->first; query < b->first + b->count; query++) {
-        // With the usual sizes as constants, the sums stay in registers.
-        if (a->size == 64) attend_one(a, b, query, 64);
-        else if (a->size == 128) attend_one(a, b, query, 128);
-        else attend_one(a, b, query, a->size);
+
+    const float *keys = head_of(batch, s.keys, key_head), *values = head_of(batch, s.values, key_head);
+    const int64_t *path = batch->paths + batch->path_starts[b->segment];
+    const int64_t first = greatest(0, m->depths[0] + 1 - s.window), end = m->depths[b->count - 1] + 1;
+    for (int64_t start = first & -KEY_BLOCK; start < end; start += KEY_BLOCK) {
+        load_block(m, keys, values, path + start, greatest(0, first - start), least(KEY_BLOCK, end - start));
+        attend_to_block(m, &s, b->count, start);
     }
+
+    for (int64_t q = 0; q < b->count; q++) {
+        const float share = 1 / sum_of(m->totals[q]);
+        for (int64_t d = 0; d < size; d += LANES) {
+            store_some(targets[q] + d, size - d, load(m->mixed + q * stride + d) * share);
+        }
+    }
+}
+
+// Large bundles turn each key less often, and small ones give every thread some work.
+void attend(const Attend *s, Batch *batch) {
+    const int64_t heads = s->queries.size / s->keys.size, group = heads / s->keys.heads;
+    const int64_t fair = parts(batch->tokens * heads, (batch->tokens > 1 ? 4 : 1) * pool.threads);
+    const int64_t most = least(MOST_QUERIES, fair > group ? round_up(fair, QUERY_TILE) : fair);
+    Bundle bundles[batch->segments + batch->tokens * group / most];
+    int64_t count = 0;
+    for (int64_t segment = 0; segment < batch->segments; segment++) {
+        int64_t left = (batch->token_starts[segment + 1] - batch->token_starts[segment]) * group;
+        // The deepest first, so that the threads end on the shortest work.
+        for (int64_t size; left; left -= size) {
+            size = (left - 1) % most + 1;
+            bundles[count++] = (Bundle){segment, left - size, size};
+        }
+    }
+    in_parallel(count * s->keys.heads, attend_bundle, &(Attention){s, batch, bundles, count, group});
 }

@@ -1,2 +1,6 @@
-#include "decoder.h"
+#include "attention.h"
+#include "convolution.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "rows.h"
+#include "tokens.h"

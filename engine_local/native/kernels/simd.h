@@ -1,16 +1,31 @@
 // Vectors as wide as the target has, in the vector extensions of GCC and Clang.
+//
+// The compiler is told not to fuse a multiplication with an addition, since it might do so in one
+// copy of a loop and not in another. Where one is wanted, `multiply_add` asks for it.
 #pragma once
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #if defined(__AVX512F__)
 #define LANES 16
+#define FIRST_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define SECOND_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #elif defined(__AVX__)
 #define LANES 8
+#define FIRST_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define SECOND_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #else
 #define LANES 4
+#define FIRST_HALVES 0, 4, 1, 5
+#define SECOND_HALVES 2, 6, 3, 7
 #endif
 
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -21,15 +36,28 @@
 
 #define PAIR (2 * LANES)
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#define SHUFFLE(a, b, order) __builtin_shuffle(a, b, (ivec){order})
+#endif
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint16_t half_vec __attribute__((vector_size(2 * LANES), aligned(2)));
+
+int64_t lanes(void) { return LANES; }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+INLINE int64_t round_up(int64_t size, int64_t part) { return parts(size, part) * part; }
 
 INLINE vec load(const float *from) { return *(const vec *)from; }
 INLINE void store(float *to, vec value) { *(vec *)to = value; }
@@ -37,46 +65,116 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
-INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+
+INLINE ivec lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ivec *)numbers;
+}
+
+// Where either is NaN, both of these give `a`.
+INLINE vec larger(vec a, vec b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(b, a);
+#elif defined(__AVX__)
+    return _mm256_max_ps(b, a);
+#else
+    return choose(b > a, b, a);
+#endif
+}
+
+INLINE vec smaller(vec a, vec b) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(b, a);
+#elif defined(__AVX__)
+    return _mm256_min_ps(b, a);
+#else
+    return choose(b < a, b, a);
+#endif
+}
+
+INLINE vec multiply_add(vec a, vec b, vec addend) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, addend);
+#elif defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, addend);
+#elif defined(__aarch64__)
+    return (vec)vfmaq_f32((float32x4_t)addend, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + addend;
+#endif
+}
 
 // The first `count` floats, and `filler` in the other lanes.
 INLINE vec load_some(const float *from, int64_t count, float filler) {
-    if (count >= LANES) return load(from);
-    vec some = splat(filler);
-    for (int lane = 0; lane < count; lane++) some[lane] = from[lane];
-    return some;
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+#if defined(__AVX512F__)
+    return _mm512_mask_loadu_ps(splat(filler), (1 << greatest(count, 0)) - 1, from);
+#else
+    float some[LANES];
+    ROLLED for (int lane = 0; lane < LANES; lane++) some[lane] = lane < count ? from[lane] : filler;
+    return load(some);
+#endif
 }
 
-typedef float quad __attribute__((vector_size(16)));
-typedef union {
-    vec whole;
-    quad quads[LANES / 4];
-} split;
+INLINE void store_some(float *to, int64_t count, vec value) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        store(to, value);
+    } else if (count > 0) {
+        vec copy = value;
+        memcpy(to, &copy, count * sizeof(float));
+    }
+}
 
 INLINE float sum_of(vec value) {
-    split all = {value};
-    quad sum = all.quads[0];
-    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += all.quads[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+    UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        value = SHUFFLE(value, value, FIRST_HALVES) + SHUFFLE(value, value, SECOND_HALVES);
+    }
+    return value[0];
 }
 
 INLINE float max_of(vec value) {
-    float most = value[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) most = value[lane] > most ? value[lane] : most;
-    return most;
+#if defined(__AVX512F__)
+    return _mm512_reduce_max_ps(value);
+#else
+    UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        value = larger(SHUFFLE(value, value, FIRST_HALVES), SHUFFLE(value, value, SECOND_HALVES));
+    }
+    return value[0];
+#endif
 }
 
-// e to the x, to float32's precision. NaN stays NaN. Below -80 it is 0, which keeps slow
-// subnormal numbers out of later products; above 88 it stops growing.
-INLINE vec exponential(vec x) {
-    const float round_off = 12582912.0f;  // adding 1.5 * 2^23 leaves an integer in the low bits
-    x = choose(x > 88.0f, splat(88.0f), x);
-    vec shifted = x * 1.44269504f + round_off, twos = shifted - round_off;
-    // ln 2 in two parts, the first of which multiplies exactly.
-    vec r = x - twos * 0.693145751953125f - twos * 1.42860682e-6f;
-    vec series = r * (1.0f / 5040) + 1.0f / 720;
-    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
-    series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
-    vec power = (vec)(((uvec)shifted + 127) << 23);
-    return choose(x < -80.0f, splat(0), series * power);
+INLINE void transpose(vec square[LANES]) {
+    UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        vec next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], FIRST_HALVES);
+            next[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], SECOND_HALVES);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
+INLINE vec load_float16(const void *from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif defined(__F16C__)
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#elif defined(__aarch64__)
+    return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
+    uvec bits = __builtin_convertvector(*(const half_vec *)from, uvec), size = bits & 0x7FFF;
+    vec normal = (vec)((size << 13) + ((127 - 15) << 23));
+    vec tiny = __builtin_convertvector((ivec)size, vec) * 0x1p-24f;
+    vec value = choose(size < 0x400, tiny, normal);
+    value = choose(size >= 0x7C00, (vec)((uvec)normal | 0x7F800000), value);
+    return (vec)((uvec)value | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE float dot(const float *a, const float *b, int64_t size) {
+    vec sum = splat(0);
+    for (int64_t i = 0; i < size; i += LANES) {
+        sum = multiply_add(load_some(a + i, size - i, 0), load_some(b + i, size - i, 0), sum);
+    }
+    return sum_of(sum);
 }

@@ -1,0 +1,90 @@
+// A mixture of experts. A step's rows are grouped by expert, so that each expert is read once.
+//
+// A choice is one token's use of one expert, numbered token * chosen + rank. Each has a row of its
+// own for its result, and a token's results are summed by rank, whoever else chose those experts.
+#pragma once
+
+#include "product.h"
+
+typedef struct {
+    const Matrix *ups, *downs;  // by expert
+    const float *scales;        // by expert, or null
+    Activation activation;
+    Buffer logits, source, target;
+    Buffer choices, shares;  // by rank: the expert, and its weight
+    Buffer order;            // room for an int64 by rank
+    Buffer inner, results;   // `chosen` rows a token
+    int64_t chosen, renormalizes, adds;
+} Experts;
+
+void choose_experts(const Experts *s, Batch *batch, int64_t token) {
+    const float *logits = row_of(batch, s->logits, token);
+    int32_t *choices = (int32_t *)row_of(batch, s->choices, token);
+    float *shares = row_of(batch, s->shares, token), total = 0;
+    for (int64_t expert = 0; expert < s->logits.size; expert++) {
+        int64_t rank = least(expert, s->chosen);
+        for (; rank && logits[expert] > logits[choices[rank - 1]]; rank--) {
+            if (rank < s->chosen) choices[rank] = choices[rank - 1];
+        }
+        if (rank < s->chosen) choices[rank] = expert;
+    }
+    const float peak = logits[choices[0]];
+    for (int64_t rank = 0; rank < s->chosen; rank++) total += shares[rank] = expf(logits[choices[rank]] - peak);
+    if (!s->renormalizes) total = 0;
+    for (int64_t expert = 0; expert < s->logits.size; expert++) {
+        if (!s->renormalizes) total += expf(logits[expert] - peak);
+        if (isnan(logits[expert])) total = NAN;  // it lost every comparison, and must not go unseen
+    }
+    for (int64_t rank = 0; rank < s->chosen; rank++) {
+        shares[rank] = shares[rank] / total * (s->scales ? s->scales[choices[rank]] : 1);
+    }
+}
+
+static void multiply_by_expert(Product p, const Matrix *matrices, const int64_t *starts, int64_t experts) {
+    Block blocks[experts + starts[experts] / most_block_rows(matrices)];
+    int64_t count = 0;
+    for (int64_t e = 0; e < experts; e++) {
+        count += cut_blocks(matrices + e, starts[e], starts[e + 1] - starts[e], blocks + count);
+    }
+    p.blocks = blocks;
+    multiply_blocks(&p, count);
+}
+
+void run_experts(const Experts *s, Batch *batch) {
+    const int64_t experts = s->logits.size, chosen = s->chosen;
+    int64_t starts[experts + 1], next[experts], *order = (int64_t *)row_of(batch, s->order, 0);
+    memset(starts, 0, sizeof starts);
+    for (int64_t token = 0; token < batch->tokens; token++) {
+        const int32_t *choices = (int32_t *)row_of(batch, s->choices, token);
+        for (int64_t rank = 0; rank < chosen; rank++) starts[choices[rank] + 1]++;
+    }
+    for (int64_t e = 0; e < experts; e++) next[e] = starts[e], starts[e + 1] += starts[e];
+    for (int64_t token = 0; token < batch->tokens; token++) {
+        const int32_t *choices = (int32_t *)row_of(batch, s->choices, token);
+        for (int64_t rank = 0; rank < chosen; rank++) order[next[choices[rank]]++] = token * chosen + rank;
+    }
+
+    float *inner = row_of(batch, s->inner, 0);
+    const int64_t inner_stride = s->inner.size / chosen;
+    Product up = {.source = row_of(batch, s->source, 0), .source_stride = s->source.stride,
+                  .target = inner, .target_stride = inner_stride,
+                  .gathers = order, .share = chosen, .activation = s->activation};
+    Product down = {.source = inner, .source_stride = inner_stride, .scatters = order,
+                    .target = row_of(batch, s->results, 0), .target_stride = s->results.size / chosen};
+    multiply_by_expert(up, s->ups, starts, experts);
+    multiply_by_expert(down, s->downs, starts, experts);
+}
+
+void sum_experts(const Experts *s, Batch *batch, int64_t token) {
+    const int64_t chosen = s->chosen, stride = s->results.size / chosen;
+    const float *results = row_of(batch, s->results, 0) + token * chosen * stride;
+    const float *shares = row_of(batch, s->shares, token);
+    float *out = row_of(batch, s->target, token);
+    for (int64_t i = 0, left = s->target.size; left > 0; i += LANES, left -= LANES) {
+        vec sum = splat(0);
+        for (int64_t rank = 0; rank < chosen; rank++) {
+            sum = multiply_add(splat(shares[rank]), load_some(results + rank * stride + i, left, 0), sum);
+        }
+        store_some(out + i, left, s->adds ? sum + load_some(out + i, left, 0) : sum);
+    }
+}

@@ -10,7 +10,7 @@ from torch import Tensor
 from logprobe.engine_local.gpu.ops.common import Forward, Loader
 from logprobe.engine_local.gpu.ops.matmul import Groups, Matrix
 from logprobe.engine_local.gpu.ops.mlp import activate
-from logprobe.engine_local.gpu.ops.norms import add_and_norm, load_norm
+from logprobe.engine_local.gpu.ops.norms import NO_NORM, add_and_norm, load_norm
 from logprobe.engine_local.models.ops import Experts
 
 _BLOCK = 1024
@@ -21,7 +21,7 @@ class GpuExperts:
 
     def __init__(self, op: Experts, loader: Loader) -> None:
         self._router = Matrix([op.router], loader)
-        self._router_norm = op.router_norm and load_norm(op.router_norm, loader)
+        self._router_norm = load_norm(op.router_norm, loader)
         self._inner = Matrix([x for one in op.experts for x in (one.gate, one.up) if x], loader)
         self._down = Matrix([one.down for one in op.experts], loader)
         self._scales = loader.vector(op.expert_scales)
@@ -34,7 +34,7 @@ class GpuExperts:
 
     def __call__(self, rows: Tensor, forward: Forward) -> Tensor:
         routed = rows
-        if self._router_norm is not None:
+        if self._router_norm is not NO_NORM:
             routed = add_and_norm(forward.state, self._router_norm, rows.dtype)
         shares, groups = self._choose(self._router(routed, torch.float32))
         inner = activate(self._activation, *self._inner.by_expert(rows, groups).chunk(2, dim=1))

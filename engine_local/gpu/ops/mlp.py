@@ -19,7 +19,7 @@ class GpuMlp:
     def __init__(self, op: Mlp, loader: Loader) -> None:
         self._inner = Matrix([op.gate, op.up] if op.gate else [op.up], loader)
         self._down = Matrix([op.down], loader)
-        self._out_gate = op.out_gate and Matrix([op.out_gate], loader)
+        self._out_gate = None if op.out_gate is None else Matrix([op.out_gate], loader)
         self._activation = op.activation
 
     def __call__(self, rows: Tensor, forward: Forward) -> Tensor:

@@ -19,7 +19,7 @@ from logprobe.engine_local.probe import UnfitError
 
 _TYPES = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _NUMBERS_AT_A_TIME = 2**20
-_MOST_INPUTS = 2**17
+_MOST_INPUTS = 2**16
 """So that one tile's rows fit in a thread's workspace."""
 
 
@@ -31,6 +31,7 @@ class Matrices:
         self._arena = arena
         self._threads = threads
         self._rounds = dtype == torch.bfloat16
+        self._arithmetic = library.call("bfloat16_arithmetic") if self._rounds else 0
         self._packed: dict[tuple[bool, tuple[Weight, ...]], Any] = {}
 
     def vector(self, values: Weight | Tensor | None) -> Floats | None:
@@ -61,6 +62,7 @@ class Matrices:
         matrix = structure(
             "Matrix", outputs=outputs, inputs=inputs, type=constant(_TYPES[dtype]), gated=gated
         )
+        matrix.arithmetic = self._arithmetic
         matrix.panels = address(self._arena.take(self._library.call("matrix_bytes", matrix) // 4))
         for index, weight in enumerate(weights):
             first, half = (0, index) if gated else (sum(sizes[:index]), 0)
@@ -73,7 +75,7 @@ class Matrices:
     def _type_for(self, weights: Sequence[Weight]) -> torch.dtype:
         """The stored type, or bfloat16 where that is asked for or loses nothing."""
         stored = {weight.dtype for weight in weights}
-        if stored == {torch.float16}:
+        if stored == {torch.float16} and self._arithmetic == constant("IN_FLOAT32"):
             return torch.float16
         if self._rounds or all(map(_is_exact_in_bfloat16, weights)):
             return torch.bfloat16

@@ -14,15 +14,15 @@ def cpu_runner(model, *, context=512, cache_bytes=2**24, threads=1, **options):
     )
 
 
-def forward(runner, *segments):
-    """Each segment is (ids, path, start, state_from, state_to). Gives the new nodes' logprobs."""
+def packed(*segments):
+    """Each segment is (ids, path, start, state_from, state_to)."""
     ids, paths, starts, state_from, state_to = zip(*segments, strict=True)
     depths = [np.arange(start, len(path)) for path, start in zip(paths, starts, strict=True)]
 
     def new(lists):
         return np.concatenate([np.array(one)[own] for one, own in zip(lists, depths, strict=True)])
 
-    batch = Packed(
+    return Packed(
         ids=new(ids),
         depths=np.concatenate(depths),
         positions=np.concatenate(depths),
@@ -33,6 +33,11 @@ def forward(runner, *segments):
         state_from=np.array(state_from),
         state_to=np.array(state_to),
     )
+
+
+def forward(runner, *segments):
+    """The logprobs of the segments' new nodes."""
+    batch = packed(*segments)
     runner.forward(batch)
     return runner.arrays.log_softmax(runner.logits(batch.slots))
 

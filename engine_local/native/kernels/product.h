@@ -1,9 +1,9 @@
 // Rows of activations times a matrix, with what follows: bias, activation and residual.
 #pragma once
 
+#include "bfloat16.h"
 #include "functions.h"
 #include "program.h"
-#include "tiles.h"
 
 #define BLOCK_BYTES (384 * 1024)  // of activations, which stay in the L2 cache as panels pass
 
@@ -25,10 +25,16 @@ typedef struct {
     Activation activation;
 } Product;
 
-INLINE int64_t most_tile_rows(const Matrix *m) { return TILE_ROWS; }
+INLINE int64_t most_tile_rows(const Matrix *m) {
+    return m->arithmetic == BY_TILE_REGISTERS ? 2 * REGISTER_ROWS : TILE_ROWS;
+}
+
+INLINE int64_t gathered_row_bytes(const Matrix *m) {
+    return round_up(m->inputs, CHUNK) * (m->arithmetic == IN_FLOAT32 ? 4 : 2);
+}
 
 static int64_t most_block_rows(const Matrix *m) {
-    const int64_t row_bytes = round_up(m->inputs, CHUNK) * sizeof(float), tile = most_tile_rows(m);
+    const int64_t row_bytes = gathered_row_bytes(m), tile = most_tile_rows(m);
     const int64_t tiles = greatest(4, BLOCK_BYTES / row_bytes / tile);
     return tile * least(tiles, WORKSPACE_BYTES / row_bytes / tile);
 }
@@ -44,14 +50,16 @@ static int64_t cut_blocks(const Matrix *m, int64_t first, int64_t rows, Block *b
 }
 
 // Copies a tile's rows into the order that it reads them in.
-static void gather_tile(const Product *p, const Matrix *m, int64_t first, int64_t rows, float *to) {
-    const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK);
+static void gather_tile(const Product *p, const Matrix *m, int64_t first, int64_t rows, void *to) {
+    const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK), rounds = m->arithmetic != IN_FLOAT32;
     for (int64_t r = 0; r < rows; r++) {
         const int64_t row = p->gathers ? p->gathers[first + r] / p->share : first + r;
         const float *from = p->source + row * p->source_stride;
         for (int64_t i = 0; i < padded; i += LANES) {
             const int64_t place = (i & -CHUNK) * rows + r * CHUNK + (i & (CHUNK - 1));
-            store(to + place, load_some(from + i, inputs - i, 0));
+            const vec some = load_some(from + i, inputs - i, 0);
+            if (rounds) store_bfloat16((uint16_t *)to + place, some);
+            else store((float *)to + place, some);
         }
     }
 }
@@ -91,17 +99,20 @@ static void multiply_panel(const void *context, int64_t item, Worker *worker) {
     const int64_t chunks = parts(m->inputs, CHUNK), bytes = panel_bytes(m);
     const int gathered = worker->loop == pool.loop && worker->block == index;
     worker->loop = pool.loop, worker->block = index;
+    if (!gathered && m->arithmetic == BY_TILE_REGISTERS) shape_registers();
 
     int64_t tiles = parts(block->count, most_tile_rows(m));
-    _Alignas(64) vec sums[TILE_ROWS][2];
+    _Alignas(64) vec sums[2 * REGISTER_ROWS][2];
     Tile tile = {.weights = m->panels + panel * bytes, .chunks = chunks, .sums = sums};
     tile.ahead = tile.weights + bytes, tile.pace = parts(2 * PAIR * weight_bytes(m->type), tiles);
     for (int64_t done = 0; tiles; tiles--, tile.ahead += tile.pace * chunks * CHUNK / 2) {
         const int64_t rows = parts(block->count - done, tiles), first = block->first + done;
-        float *own = worker->workspace + done * chunks * CHUNK;
+        char *own = (char *)worker->workspace + done * gathered_row_bytes(m);
         if (!gathered) gather_tile(p, m, first, rows, own);
         tile.rows = own;
-        FLOAT32_TILES[rows - 1][m->type](&tile);
+        if (m->arithmetic == IN_FLOAT32) FLOAT32_TILES[rows - 1][m->type](&tile);
+        else if (m->arithmetic == BY_PAIRS) multiply_by_pairs(&tile, rows);
+        else multiply_by_registers(&tile, rows);
         finish_tile(p, m, panel, first, rows, sums);
         done += rows;
     }

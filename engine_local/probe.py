@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from logprobe.contract import Readout, Rows, Sampling, Task
-from logprobe.contract.rows import Floats
+from logprobe.contract.rows import Floats, Ints
+from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.engine import Engine
 from logprobe.engine_local.runner import Runner
 
 Reference = Callable[[tuple[int, ...]], Floats]
 """From ids to the logprobs after each of them, [len(ids), vocab]."""
 
+_BEST = 8
 _NEW_TOKENS = 4
 _LAST_ROWS = 6
 """Of each prompt: those past its branching point."""
-_FLOAT32_WORST_ROW = 1e-3
+FLOAT32_WORST_ROW = 1e-3
 _ROUNDED_MEAN_ROW = 0.15
 """With fewer bits one row can be far off by rounding alone, as when another expert is chosen."""
 _ROUNDED_MEAN_OF_A_KIND = 0.45
@@ -28,22 +32,45 @@ class UnfitError(Exception):
     """A runner cannot give this model's numbers. The message completes "X cannot serve Y: "."""
 
 
-def row_errors(runner: Runner, reference: Reference) -> list[Floats]:
-    """How far `runner` is from `reference`: for all rows, and then for each kind of row.
+@dataclass(frozen=True)
+class Scores:
+    """What a runner gave for the best tokens after each of `ids`, each [rows, a few]."""
 
-    A row's error is the mean over its best tokens. The prompts branch, sit beside a stranger,
-    continue from the cache and go on decoding side by side, which are the things that a model
-    with state outside its attention gets wrong.
+    ids: tuple[int, ...]
+    top_ids: Ints
+    top_logprobs: Floats
+    kinds: Mapping[str, Ints]
+    """The rows that would show each kind of fault."""
+
+    @classmethod
+    def best_of(cls, ids: tuple[int, ...], logprobs: Floats, kinds: Mapping[str, Ints]) -> Scores:
+        top_ids, top_logprobs = Arrays().best(logprobs, min(_BEST, logprobs.shape[1]))
+        return cls(ids, top_ids, top_logprobs, kinds)
+
+    def taken_from(self, logprobs: Floats) -> Scores:
+        """The same tokens, with the values that they have in whole rows of `logprobs`."""
+        rows = logprobs[: len(self.top_ids)]
+        return replace(self, top_logprobs=np.take_along_axis(rows, self.top_ids, axis=1))
+
+
+def common_ids(runner: Runner, count: int, seed: int) -> Ints:
+    """Low ids are common tokens in most vocabularies, so the rows are like those of real text."""
+    return np.random.default_rng(seed).integers(3, min(runner.vocab_size, 2000), count)
+
+
+def engine_scores(runner: Runner, seed: int = 0) -> list[Scores]:
+    """Runs a few short prompts through the engine.
+
+    They branch, sit beside a stranger, continue from the cache and go on decoding side by side,
+    which are the things that a model with state outside its attention gets wrong.
     """
-    engine = Engine(runner)
-    readout = Readout(min(8, runner.vocab_size))
-    # Low ids are common tokens in most vocabularies, so the rows are like those of real text.
-    ids = np.random.default_rng(0).integers(3, min(runner.vocab_size, 2000), 40).tolist()
+    engine, readout = Engine(runner), Readout(min(_BEST, runner.vocab_size))
+    ids = common_ids(runner, 40, seed).tolist()
     rounds = [
         [(ids[:14], 0), (ids[:6] + ids[14:20], 0), (ids[20:29], 0)],
         [(ids[:14] + ids[29:36], _NEW_TOKENS), (ids[36:], _NEW_TOKENS)],
     ]
-    all_rows, scored, decoded = [], [], []
+    scores: list[Scores] = []
     for prompts in rounds:
         tasks = [
             Task(
@@ -57,19 +84,36 @@ def row_errors(runner: Runner, reference: Reference) -> list[Floats]:
         ]
         for task, output in zip(tasks, engine.run(tasks), strict=True):
             rows = Rows.join([r for r in (output.prompt_rows, output.rows) if r is not None and r])
-            plain = reference((*task.ids, *output.ids))[: len(rows)]
-            expected = np.take_along_axis(plain, rows.top_ids, axis=1)
-            errors = np.abs(rows.top_logprobs - expected).mean(axis=1)
-            scored.append(errors[: len(task.ids)][-_LAST_ROWS:])
-            decoded.append(errors[len(task.ids) :])
-            all_rows.append(errors)
-    return [np.concatenate(all_rows), np.concatenate(decoded), *scored]
+            scored, decoded = np.split(np.arange(len(rows)), [len(task.ids)])
+            kinds = {"decoded": decoded, f"prompt {len(scores)}": scored[-_LAST_ROWS:]}
+            scores.append(Scores((*task.ids, *output.ids), rows.top_ids, rows.top_logprobs, kinds))
+    return scores
+
+
+def errors_by_kind(scores: Sequence[Scores], plain: Sequence[Floats]) -> list[Floats]:
+    """How far `scores` are from whole rows of logprobs: for all rows, and then for each kind.
+
+    A row's error is the mean over its best tokens.
+    """
+    found: dict[str, list[Floats]] = defaultdict(list)
+    for one, logprobs in zip(scores, plain, strict=True):
+        errors = np.abs(one.top_logprobs - one.taken_from(logprobs).top_logprobs).mean(axis=1)
+        found["all"].append(errors)
+        for kind, rows in one.kinds.items():
+            found[kind].append(errors[rows])
+    return [np.concatenate(parts) for parts in found.values()]
+
+
+def row_errors(runner: Runner, reference: Reference) -> list[Floats]:
+    """`errors_by_kind` for the short prompts."""
+    scores = engine_scores(runner)
+    return errors_by_kind(scores, [reference(one.ids) for one in scores])
 
 
 def misfit(errors: Sequence[Floats], *, exact: bool) -> float | None:
     """The error, if it is more than rounding explains. `exact` means float32 throughout."""
     rows, *kinds = errors
-    found = [(rows.max(initial=0), _FLOAT32_WORST_ROW)]
+    found = [(rows.max(initial=0), FLOAT32_WORST_ROW)]
     if not exact:
         found = [(rows.mean(), _ROUNDED_MEAN_ROW)]
         found += [(kind.mean(), _ROUNDED_MEAN_OF_A_KIND) for kind in kinds if len(kind)]

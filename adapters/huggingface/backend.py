@@ -16,25 +16,29 @@ def load_torch(
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     max_model_len: int | None = None,
     cache_gb: float | None = None,
+    runner: str | None = None,
+    repeatable: bool = False,
 ) -> TokenBackend:
-    """Loads a causal language or vision model by hub id or folder. Raises `LoadError`."""
+    """Loads a causal language or vision model by hub id or folder. Raises `LoadError`.
+
+    `runner` insists on the runner of that name, and `repeatable` on one whose values do not depend
+    on the batch or the cache. The kernels take no images, so with them a vision model serves text.
+    """
     require("torch", "torch", "transformers", "jinja2", "PIL")
     from logprobe.adapters.huggingface.images import load_images
     from logprobe.adapters.huggingface.tokenizer import HFTokenizer, load_tokenizer
-    from logprobe.engine_local.pytorch import build_runner
+    from logprobe.engine_local.pytorch.build import TORCH_RUNNERS, Options, choose_runner
     from logprobe.engine_local.pytorch.vision_build import build_vision_runner
-    from logprobe.engine_local.pytorch.weights import end_ids, has_vision, load_config, load_model
+    from logprobe.engine_local.pytorch.weights import StoredModel, has_vision
 
-    config = load_config(model)
-    images = load_images(model, config) if has_vision(config) else None
-    network = load_model(model, device=device, dtype=dtype, images=images is not None)
-    ends = end_ids(network)
+    stored = StoredModel(model, device=device, dtype=dtype)
+    options, ends = Options(max_model_len, cache_gb, runner, repeatable), stored.end_ids()
+    on_torch = options.runners(stored.device)[-1] in TORCH_RUNNERS
+    images = load_images(model, stored.config) if on_torch and has_vision(stored.config) else None
     if images is None:
-        runner = build_runner(network, max_model_len=max_model_len, cache_gb=cache_gb)
-        tokenizer = load_tokenizer(model, vocab_size=runner.vocab_size, end_ids=ends)
+        chosen = choose_runner(stored, options)
+        tokenizer = load_tokenizer(model, vocab_size=chosen.vocab_size, end_ids=ends)
     else:
-        runner = build_vision_runner(
-            network, images.sample, max_model_len=max_model_len, cache_gb=cache_gb
-        )
-        tokenizer = HFTokenizer(images.tokenizer, vocab_size=runner.vocab_size, end_ids=ends)
-    return TokenBackend(EngineModel(Engine(runner)), tokenizer, images)
+        chosen = build_vision_runner(stored.model(images=True), images.sample, options)
+        tokenizer = HFTokenizer(images.tokenizer, vocab_size=chosen.vocab_size, end_ids=ends)
+    return TokenBackend(EngineModel(Engine(chosen)), tokenizer, images)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import torch
 from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from logprobe.engine_local.models.ops import Activation, Rope
 from logprobe.engine_local.probe import UnfitError
@@ -26,15 +24,15 @@ _ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), Activation("gelu")),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), Activation("gelu_tanh")),
 }
-_ROPE_TYPES = {"linear", "dynamic", "yarn", "longrope", "llama3", "proportional"}
+_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"}
 """Those whose frequencies are fixed within the context that is served."""
 
 
 class Config:
     """Any attribute that is not defined here is the field of that name."""
 
-    def __init__(self, config: Any) -> None:
-        self._config = config
+    def __init__(self, decoder: Any) -> None:
+        self._decoder, self._config = decoder, decoder.config
         self._known = _NO_ARITHMETIC | _SHOWN_BY_WEIGHTS
         self._ropes: dict[str | None, Rope] = {}
 
@@ -90,23 +88,15 @@ class Config:
         window: int | None = self.sliding_window
         return None if self.layer_type(index, "sliding_attention") == "full_attention" else window
 
-    def rope(self, layer_type: str | None = None, *, partial: bool = False) -> Rope:
-        """One object for all layers of a type. `partial` obeys `partial_rotary_factor`."""
+    def rope(self, layer_type: str | None = None) -> Rope:
+        """One object for all layers of a type, with the frequencies that transformers computed."""
         if layer_type not in self._ropes:
-            self._ropes[layer_type] = self._read_rope(layer_type, partial)
+            options, prefix = self.rope_parameters, ""
+            if layer_type is not None:
+                options, prefix = options[layer_type], f"{layer_type}_"
+            if options["rope_type"] not in _ROPE_TYPES:
+                raise UnfitError(f"its config sets rope_type to {options['rope_type']!r}")
+            frequencies = getattr(self._decoder.rotary_emb, f"{prefix}original_inv_freq")
+            factor = getattr(self._decoder.rotary_emb, f"{prefix}attention_scaling")
+            self._ropes[layer_type] = Rope(tuple(frequencies.tolist()), float(factor))
         return self._ropes[layer_type]
-
-    def _read_rope(self, layer_type: str | None, partial: bool) -> Rope:
-        config, options = self._config, self.rope_parameters
-        if layer_type is not None:
-            config, options = config.per_layer_config[layer_type], options[layer_type]
-        kind, factor = options["rope_type"], 1.0
-        if kind == "default":
-            share = options.get("partial_rotary_factor", 1) if partial else 1
-            size = int(Config(config).head_size * share)
-            frequencies = 1 / options["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
-        elif kind in _ROPE_TYPES:
-            frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-        else:
-            raise UnfitError(f"its config sets rope_type to {kind!r}")
-        return Rope(tuple(frequencies.tolist()), float(factor))

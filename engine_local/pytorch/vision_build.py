@@ -17,10 +17,9 @@ from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.engine import Engine
 from logprobe.engine_local.fallback import first_that_serves
 from logprobe.engine_local.probe import UnfitError, require_close
-from logprobe.engine_local.pytorch.build import build_runner
+from logprobe.engine_local.pytorch.build import LoadedModel, Options, choose_runner
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_forward import PlainForward
-from logprobe.engine_local.pytorch.sizing import plan_budget
 from logprobe.engine_local.pytorch.vision import Vision, tensors
 from logprobe.engine_local.pytorch.vision_runners import VisionPlainRunner, VisionTreeRunner
 from logprobe.engine_local.runner import Runner
@@ -38,12 +37,10 @@ class Sample:
 
 
 @torch.inference_mode()
-def build_vision_runner(
-    model: Any, sample: Sample, *, max_model_len: int | None = None, cache_gb: float | None = None
-) -> Runner:
+def build_vision_runner(model: Any, sample: Sample, options: Options) -> Runner:
     """A runner that was checked on text and on `sample`, or else one that takes text alone."""
     plain, network, vision = PlainForward(model), Network(model), Vision(model)
-    budget = plan_budget(model, max_model_len, cache_gb)
+    budget = options.budget(model)
 
     @functools.cache
     def after_images() -> Floats:
@@ -62,12 +59,16 @@ def build_vision_runner(
         "torch-cache": lambda: own_forward(keep_state=True),
         "torch-plain": lambda: own_forward(keep_state=False),
     }
+    allowed = {name: make for name, make in candidates.items() if options.runner in (None, name)}
     try:
-        return first_that_serves(type(model).__name__, candidates, check)
+        return first_that_serves(type(model).__name__, allowed, check)
     except UnfitError as error:
-        _log.warning("%s is served without images: %s.", type(model).__name__, error)
+        note = f"{type(model).__name__} is served without images: {error}."
+    _log.warning("%s", note)
     plain.reset()
-    return build_runner(model, max_model_len=max_model_len, cache_gb=cache_gb)
+    runner = choose_runner(LoadedModel(model), options)
+    runner.note = f"{note} {runner.note or ''}".strip()
+    return runner
 
 
 def _image_errors(runner: Runner, sample: Sample, plain: Floats) -> Floats:

@@ -2,57 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    GenerationConfig,
 )
+from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from logprobe.contract import LoadError
 from logprobe.contract.errors import first_sentence
+from logprobe.engine_local.models.checkpoint import Checkpoint
+from logprobe.engine_local.models.files import stored_weights
+from logprobe.engine_local.probe import UnfitError
+
+_log = logging.getLogger("logprobe.engine")
+
+_PACKED_WEIGHT = re.compile(
+    r"\.(weight_(scale|zero_point|packed)\w*|scale_weight|scales|qzeros|SCB|absmax|lora_[AB])\b"
+)
+"""A tensor of this name changes the weight that it lies beside."""
 
 
-def load_model(
-    name: str, *, device: str = "auto", dtype: str = "auto", images: bool = False
-) -> Any:
-    """`dtype="auto"` is float32 on the CPU, and the stored type on a GPU. Runs no remote code.
+class StoredModel:
+    """A model by hub id or folder, loaded no further than its runner needs. Runs no remote code.
 
-    Without `images`, a vision model's encoder is left out where transformers can do that.
+    `dtype="auto"` is float32 on the CPU, and the stored type on a GPU. Raises `LoadError`.
     """
-    where = _device(device)
-    if dtype == "auto" and where.type == "cpu":
-        dtype = "float32"
-    config = load_config(name)
-    whole = has_vision(config) and (images or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
-    loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
-    try:
-        loaded: Any = loader.from_pretrained(
-            name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-        model, report = loaded[0].to(where), loaded[1]
-    except Exception as error:
-        if "Unrecognized configuration class" in str(error):
+
+    def __init__(self, name: str, *, device: str = "auto", dtype: str = "auto") -> None:
+        self.name, self.device, self.config = name, _device(device), _load_config(name)
+        self.dtype: torch.dtype | None = torch.float32
+        """None leaves it to the stored weights."""
+        if dtype != "auto" or self.device.type != "cpu":
+            self.dtype = self.config.dtype if dtype == "auto" else _dtype(dtype)
+        self._is_quantised = _is_quantised(name, self.config)
+        self._loaded: Any = None
+
+    def checkpoint(self) -> Checkpoint:
+        """Leaves the weights in their files, unless it takes transformers to make sense of them."""
+        if self._loaded is None and not self._is_quantised:
+            try:
+                return self._in_files()
+            except (UnfitError, SafetensorError, OSError, ValueError, KeyError) as error:
+                _log.info("'%s' is loaded whole, by transformers: %s", self.name, error)
+        return Checkpoint.of(self._load(images=False))
+
+    def model(self, *, images: bool = False) -> Any:
+        """Without `images`, a vision model's encoder is left out where transformers can do that."""
+        return self._load(images).to(self.device)
+
+    def end_ids(self) -> frozenset[int]:
+        """The tokens at which the model's publisher has generation stop."""
+        try:
+            ends = GenerationConfig.from_pretrained(self.name).eos_token_id
+        except OSError:
+            ends = GenerationConfig.from_model_config(self.config).eos_token_id
+        return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+    def _loader(self, images: bool) -> Any:
+        whole = images or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        both = whole and has_vision(self.config)
+        return AutoModelForImageTextToText if both else AutoModelForCausalLM
+
+    def _in_files(self) -> Checkpoint:
+        if getattr(self.config, "transformers_weights", None):
+            raise UnfitError("its config names the file of its weights")
+        try:
+            files = [cached_file(self.name, SAFE_WEIGHTS_NAME)]
+        except OSError:
+            index = cached_file(self.name, SAFE_WEIGHTS_INDEX_NAME)
+            files = get_checkpoint_shard_files(self.name, index)[0]
+        weights = {n: w for file in files for n, w in stored_weights(Path(str(file))).items()}
+        with torch.device("meta"):
+            modules = self._loader(images=False).from_config(
+                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False
+            )
+        return Checkpoint.stored(modules.eval(), weights)
+
+    def _load(self, images: bool) -> Any:
+        if self._loaded is not None:
+            return self._loaded
+        name = self.name
+        try:
+            model, report = self._loader(images).from_pretrained(
+                name,
+                config=self.config,
+                dtype=self.dtype or "auto",
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            if "Unrecognized configuration class" in str(error):
+                kind = self.config.model_type
+                raise LoadError(f"'{name}' ({kind}) is not a causal language model.") from error
+            raise LoadError(f"Cannot load '{name}': {first_sentence(error)}") from error
+        # transformers drops a tensor that it has no place for, and fills in a missing one with
+        # random numbers. It would score all the same.
+        if dropped := sorted(filter(_PACKED_WEIGHT.search, report["unexpected_keys"])):
             raise LoadError(
-                f"'{name}' ({config.model_type}) is not a causal language model."
-            ) from error
-        raise LoadError(f"Cannot load '{name}': {first_sentence(error)}") from error
-    # transformers fills in what is missing with random numbers, and would score with those.
-    if missing := sorted(report["missing_keys"]):
-        raise LoadError(f"'{name}' lacks weights that a causal model needs, such as {missing[0]}.")
-    return model
-
-
-def end_ids(model: Any) -> frozenset[int]:
-    """The tokens at which the model's publisher has generation stop."""
-    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return frozenset([ends] if isinstance(ends, int) else ends or ())
+                f"'{name}' holds {dropped[0]}, which would be left out: it is quantised in a way "
+                "that its config does not state, or has an adapter that was not merged."
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise LoadError(
+                f"'{name}' lacks weights that a causal model needs, such as {missing[0]}."
+            )
+        self._loaded = model
+        return model
 
 
 def has_vision(config: Any) -> bool:
@@ -60,8 +131,30 @@ def has_vision(config: Any) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
-def load_config(name: str) -> Any:
-    """Raises `LoadError`."""
+def _is_quantised(name: str, config: Any) -> bool:
+    """Refuses a method that transformers would pass over, leaving the weights without scales."""
+    found = [
+        getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
+    ]
+    if (options := found[0] or found[1]) is None:
+        return False
+    with contextlib.suppress(ValueError):  # it names no method
+        if AutoHfQuantizer.supports_quant_method(options):
+            return True
+    method = options.get("quant_method") or options.get("quant_algo") or "an unnamed method"
+    raise LoadError(
+        f"'{name}' is quantised by {method}, which transformers cannot read. "
+        "Use the original weights or a GGUF file, or put logprobe in front of a server that can."
+    )
+
+
+def _load_config(name: str) -> Any:
+    with contextlib.suppress(OSError):  # a wrong name gets its own message below
+        if find_adapter_config_file(name):
+            raise LoadError(
+                f"'{name}' holds an adapter (adapter_config.json), which would be left out. Merge "
+                "it with peft's merge_and_unload, and save the result without the adapter's files."
+            )
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise LoadError(f"The folder '{name}' has no config.json, so it holds no model.")
     try:
@@ -73,6 +166,12 @@ def load_config(name: str) -> Any:
             f"'{name}' is neither a folder nor a model that could be fetched from the Hugging Face "
             "Hub: check the spelling and the connection, and set HF_TOKEN if it is gated."
         ) from error
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise LoadError(f"--dtype takes auto, float32, bfloat16 or float16, not '{name}'.")
+    return dtype
 
 
 def _device(name: str) -> torch.device:

@@ -56,7 +56,7 @@ def test_only_the_request_at_fault_fails(fault):
 
 def test_a_nan_in_the_keys_of_one_prompt_spoils_no_other():
     model = tiny_model()
-    runner = build_runner(model, cache_gb=0.01)
+    runner = build_runner(model, cache_gb=0.01, runner="torch-tree")
     model.get_input_embeddings().weight.data[POISON] = np.nan
     engine, tasks = Engine(runner), scored(1, 2, 3, 4)
     bad, good = engine.add(scored(1, 2, POISON, 4)), engine.add(tasks)
@@ -80,7 +80,9 @@ def test_callers_hear_of_an_engine_that_died(monkeypatch):
 
 @pytest.mark.parametrize("most", [200, 50])
 def test_running_out_of_memory_shrinks_the_step_or_fails_it(most):
-    runner = build_runner(tiny_model(max_position_embeddings=512), cache_gb=0.01)
+    runner = build_runner(
+        tiny_model(max_position_embeddings=512), cache_gb=0.01, runner="torch-tree"
+    )
     forward = runner.forward
 
     def cramped(*arguments):

@@ -23,7 +23,6 @@ def read(config: Config, weights: Weights) -> Model:
             value=value,
             out=own.linear("attention.dense"),
             key_heads=heads,
-            rope=config.rope(partial=True),
         )
         up, down = own.linear("mlp.dense_h_to_4h"), own.linear("mlp.dense_4h_to_h")
         mlp = Mlp(gate=None, up=up, down=down, activation=config.activation())

@@ -21,7 +21,6 @@ def read(config: Config, weights: Weights) -> Model:
             query=query,
             key=key,
             value=value,
-            rope=config.rope(partial=True),
             window=config.sliding_window,
         )
         gate, up = parts.interleaved(own.linear("mlp.gate_up_proj"), parts=2, groups=1)

@@ -20,6 +20,7 @@ def around(config: Config, weights: Weights, feed_forward: Callable[[Weights], O
     epsilon = config.rms_norm_eps
 
     def attention(own: Weights) -> Op:
+        # For text, the three axes of its positions are equal, which leaves a plain RoPE.
         heads = config.num_attention_heads
         query, gate = parts.interleaved(own.linear("q_proj"), parts=2, groups=heads)
         return parts.attention(
@@ -27,8 +28,6 @@ def around(config: Config, weights: Weights, feed_forward: Callable[[Weights], O
             own,
             query=query,
             gate=gate,
-            # For text, the three axes of its positions are equal, which leaves a plain RoPE.
-            rope=config.rope(partial=True),
             query_norm=own.norm_plus_one("q_norm", epsilon),
             key_norm=own.norm_plus_one("k_norm", epsilon),
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from logprobe.engine_local.models import families, read
 from logprobe.engine_local.probe import UnfitError
@@ -70,3 +71,10 @@ def test_a_weight_that_would_be_left_unused_is_refused():
 def test_an_unknown_family_is_refused():
     with pytest.raises(UnfitError, match="family cohere"):
         read.from_transformers(tiny_model("cohere"))
+
+
+def test_a_model_of_sizes_alone_can_be_read():
+    config = FAMILIES["llama"]().config
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert read.from_transformers(model).ops[0].rope.frequencies[0] == 1

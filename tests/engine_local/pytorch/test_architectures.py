@@ -6,6 +6,7 @@ import torch
 
 from logprobe.contract import LoadError, Readout, Sampling, Task
 from logprobe.engine_local import Engine
+from logprobe.engine_local.models.read import FAMILIES
 from logprobe.engine_local.pytorch import build_runner
 from support.models import VOCAB, assert_output_matches, tiny_model
 
@@ -80,8 +81,9 @@ def branching_tasks():
 @pytest.mark.parametrize("name", [*ON_THE_TREE, *BY_FALLBACK])
 def test_scores_match_the_plain_forward(name):
     kind, options = (ON_THE_TREE | BY_FALLBACK)[name]
-    runner = build_runner(tiny_model(kind, **options), cache_gb=0.01)
-    assert runner.reuses_prefixes == (name in ON_THE_TREE)
+    insist = "torch-tree" if name in ON_THE_TREE else "torch-cache" if kind in FAMILIES else None
+    runner = build_runner(tiny_model(kind, **options), cache_gb=0.01, runner=insist)
+    assert (runner.name == "torch-tree") == (name in ON_THE_TREE)
     runner.step_tokens, runner.head_rows = 23, 7
     engine, tasks, plain = Engine(runner), branching_tasks(), tiny_model(kind, **options)
     for batch in (tasks[:1], tasks):
@@ -132,7 +134,7 @@ def test_longrope_is_served_only_where_a_row_does_not_depend_on_the_length():
 
 
 def test_bfloat16_logits_leave_the_head_as_float32():
-    runner = build_runner(tiny_model().bfloat16(), cache_gb=0.01)
+    runner = build_runner(tiny_model().bfloat16(), cache_gb=0.01, runner="torch-tree")
     assert runner.reuses_prefixes
     task = Task(ids=range(3, 40), prompt_logprobs=Readout(5, logprobs_mode="raw_logits"))
     logits = torch.tensor(Engine(runner).run([task])[0].prompt_rows.top_logprobs)

@@ -1,0 +1,122 @@
+"""A model's text part as transformers' modules, and the weights that belong in them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logprobe.engine_local.models.weight import Weight
+from logprobe.engine_local.probe import UnfitError
+
+_HEAD = "lm_head.weight"
+_RENAMES = {
+    r"^((model|language_model|transformer|gpt_neox)\.)+": "",
+    r"^embed_out\.": "lm_head.",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"(?<=\d)\.w1\.": ".gate_proj.",
+    r"(?<=\d)\.w3\.": ".up_proj.",
+    r"(?<=\d)\.w2\.": ".down_proj.",
+}
+"""From the names in files to those that families use."""
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.masked_bias$")
+"""Earlier releases of transformers saved these. They follow from the config."""
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`modules` is a transformers model, whose own tensors may be on the meta device."""
+
+    modules: Any
+    weights: Mapping[str, Weight]
+    """By the names that families use."""
+    contents: Mapping[int, Weight]
+    """By the `id` of a tensor of `modules`: what belongs in its place."""
+
+    @classmethod
+    def of(cls, model: Any) -> Checkpoint:
+        """For a loaded model. Its weights stay where they are."""
+        _compute_buffers(model.get_decoder())  # a model that only states sizes has none
+        tensors = _text_tensors(model)
+        contents = {id(tensor): Weight.of(tensor) for tensor in tensors.values()}
+        return cls(model, {name: contents[id(t)] for name, t in tensors.items()}, contents)
+
+    @classmethod
+    def stored(cls, modules: Any, in_files: Mapping[str, Weight]) -> Checkpoint:
+        """For modules on the meta device. Raises `UnfitError` unless the files match them."""
+        weights = _text_weights(modules, in_files)
+        _compute_buffers(modules.get_decoder())
+        head, embedding = modules.get_output_embeddings(), modules.get_input_embeddings()
+        if head.weight is embedding.weight:
+            first = next(n for n, t in _text_tensors(modules).items() if t is embedding.weight)
+            if stored := weights.get(first) or weights.get(_HEAD):
+                weights = {first: stored, _HEAD: stored} | weights
+            # Where the files hold both, transformers too uses both, whatever the config says.
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
+        left, contents = dict(weights), {}
+        for name, tensor in _text_tensors(modules).items():
+            weight = left.pop(name, None) or _stacked_experts(left, name, len(tensor))
+            if weight.shape != tensor.shape:
+                raise UnfitError(f"its weight {name} is not of the shape that its config gives")
+            contents[id(tensor)] = weight
+        if left:
+            raise UnfitError(f"its weight {min(left)} would be left unused")
+        return cls(modules, weights, contents)
+
+
+def _text_tensors(model: Any) -> dict[str, Tensor]:
+    """By the names that families use. Tied weights are one object."""
+    head = model.get_output_embeddings().state_dict(prefix="lm_head.", keep_vars=True)
+    return {**model.get_decoder().state_dict(keep_vars=True), **head}
+
+
+def _text_weights(modules: Any, in_files: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Renames the weights, and leaves out an image encoder's and those that are never used."""
+    has_parts = any("language_model." in name for name in in_files)
+    unused = re.compile(
+        "|".join([*_OLD_BUFFERS, *(modules._keys_to_ignore_on_load_unexpected or ())])
+    )
+    needed, weights = _text_tensors(modules), {}
+    for stored_name, weight in in_files.items():
+        name = stored_name
+        for old, new in _RENAMES.items():
+            name = re.sub(old, new, name)
+        is_text = not has_parts or "language_model." in stored_name or name.startswith("lm_head.")
+        if is_text and (name in needed or not unused.search(stored_name)):
+            weights[name] = weight
+    return weights
+
+
+def _compute_buffers(decoder: Any) -> None:
+    """Fills in what is never stored, such as the RoPE frequencies, as transformers would."""
+    for module in decoder.modules():
+        empty = [
+            name for name in module._non_persistent_buffers_set if getattr(module, name).is_meta
+        ]
+        for name in empty:
+            setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+        if empty:
+            decoder._init_weights(module)
+
+
+def _stacked_experts(left: dict[str, Weight], name: str, count: int) -> Weight:
+    """Takes the experts' own weights out of `left`, and stacks them as transformers holds them."""
+    module, _, kind = name.rpartition(".")
+    try:
+        parts = _EXPERT_PARTS[kind]
+        experts = [[left.pop(f"{module}.{i}.{p}.weight") for p in parts] for i in range(count)]
+    except KeyError:
+        raise UnfitError(f"it has no weight {name}") from None
+    first = experts[0][0]
+    if any(part.shape != first.shape for expert in experts for part in expert):
+        raise UnfitError(f"the experts of {module} differ in shape")
+
+    def read(rows: slice) -> Tensor:
+        return torch.stack([torch.cat([p.read() for p in expert]) for expert in experts[rows]])
+
+    return Weight((count, len(parts) * first.shape[0], *first.shape[1:]), first.dtype, read)

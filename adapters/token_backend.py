@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -31,7 +32,9 @@ from logprobe.contract import (
     Task,
     Tokenizer,
     TokenModel,
+    TokenPrompt,
 )
+from logprobe.contract.request_tokenizer import for_requests, tokenizing_for
 from logprobe.contract.threads import in_thread, stop_if_abandoned
 
 
@@ -48,7 +51,9 @@ class TokenBackend(Backend):
             raise LoadError(f"The model has {size} tokens, its tokenizer {len(tokenizer.pieces)}.")
         self.model = model
         self.tokenizer = tokenizer
-        self._encoder = PromptEncoder(tokenizer, images, model.capabilities.context_length)
+        self._encoder = PromptEncoder(
+            for_requests(tokenizer), images, model.capabilities.context_length
+        )
         self._shaper = Shaper(tokenizer, self._encoder.style, model.capabilities)
         self.capabilities = replace(
             model.capabilities,
@@ -91,7 +96,7 @@ class TokenBackend(Backend):
             stop_if_abandoned()
             previous = jobs[index - 1]
             if not (index and job.prompt is previous.prompt and job.echo == previous.echo):
-                encoded = self._encoder.encode(job.prompt)
+                encoded = self._encode(job)
                 self._reply_limit(job, len(encoded.ids))  # before any work on a prompt too long
                 offsets = self._encoder.offsets(job.prompt, encoded) if job.echo else []
             if not (index and _alike(job, previous)):
@@ -107,13 +112,21 @@ class TokenBackend(Backend):
             choices.append(_Choice(job, self._task(job, encoded, shape), started, shape))
         return choices
 
+    def _encode(self, job: Job) -> Encoded:
+        prompt = job.prompt
+        only_an_end = job.score_from > 1 and job.max_tokens == 0 and not job.echo
+        if only_an_end and isinstance(prompt, TokenPrompt) and not prompt.images:
+            return Encoded(list(prompt.ids))  # spelling a context for each candidate is slow
+        with tokenizing_for(self.capabilities.context_length):
+            return self._encoder.encode(prompt)
+
     def _task(self, job: Job, encoded: Encoded, shape: Shape) -> Task:
         own_ends = frozenset() if job.sampling.ignore_eos else self.tokenizer.end_ids
         return Task(
             ids=encoded.ids,
             max_tokens=self._reply_limit(job, len(encoded.ids)),
             sampling=job.sampling,
-            end_ids=own_ends.union(job.sampling.stop_token_ids),
+            end_ids=_ends(frozenset(own_ends), tuple(job.sampling.stop_token_ids)),
             logprobs=job.logprobs,
             prompt_logprobs=job.prompt_logprobs,
             score_from=job.score_from,
@@ -226,8 +239,16 @@ class _Choice:
         )
 
 
+@lru_cache(maxsize=1)
+def _ends(own: frozenset[int], asked: tuple[int, ...]) -> frozenset[int]:
+    """Cached, so that the choices of a request share one set."""
+    return own.union(asked)
+
+
 def _alike(job: Job, other: Job) -> bool:
     """Whether two jobs differ in their seeds at most, as the choices of one prompt do."""
+    if job.prompt is not other.prompt:
+        return False
     return job == replace(other, sampling=replace(other.sampling, seed=job.sampling.seed))
 
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
 import numpy as np
 
+from logprobe.contract.admission import admit, size_of
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import ModelError
 from logprobe.contract.events import Event, Finished, Generated, Started
 from logprobe.contract.jobs import ChatPrompt, Job, Readout, TokenPrompt, images_of
 from logprobe.contract.rows import Rows
+from logprobe.contract.threads import in_thread_if_large
 
 _ROUNDING = np.float32(1e-4)
 """How far above 0 rounding can put the logprob of a token that is certain."""
+_EVENTS_A_TURN = 64
+"""A backend may have thousands of events ready, and other requests must get the loop meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,23 @@ async def audited(backend: Backend, jobs: Sequence[Job]) -> AsyncGenerator[Event
     """The events of `backend.run`, up to the first fault, which raises `ModelError`."""
     audit = _Audit(jobs, token_ids=backend.capabilities.token_ids)
     async with aclosing(backend.run(jobs)) as events:
+        seen = 0
         async for event in events:
             audit.see(event)
+            if not (seen := seen + 1) % _EVENTS_A_TURN:
+                await asyncio.sleep(0)
             yield event
     audit.end()
 
 
 async def score_prompts(backend: Backend, jobs: Sequence[Job]) -> list[Scored]:
-    """Checks and runs jobs that score their prompts and generate nothing."""
-    for job in jobs:
-        backend.capabilities.check(job)
+    """Admits and runs jobs that score their prompts and generate nothing."""
+    await in_thread_if_large(sum(size_of(job.prompt) for job in jobs), admit, backend, jobs)
+    return await score_admitted(backend, jobs)
+
+
+async def score_admitted(backend: Backend, jobs: Sequence[Job]) -> list[Scored]:
+    """`score_prompts`, for jobs that were put together from parts that have been admitted."""
     events = [event async for event in audited(backend, jobs)]
     starts = {event.job: event for event in events if isinstance(event, Started)}
     ends = {event.job: event for event in events if isinstance(event, Finished)}

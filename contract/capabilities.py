@@ -71,7 +71,8 @@ class Capabilities:
     def check_ids(self, ids: Iterable[int], param: str) -> None:
         """Raises a `RequestError` for `param` if one of `ids` is outside the vocabulary."""
         size = self.vocab_size
-        for token in ids:
+        ids = ids if isinstance(ids, list | tuple) else list(ids)
+        for token in (min(ids), max(ids)) if ids else ():
             if token < 0 or (size is not None and token >= size):
                 known = "are never negative" if size is None else f"run from 0 to {size - 1}"
                 raise RequestError(f"There is no token {token}: ids {known}.", param=param)

@@ -19,7 +19,8 @@ Part = Literal["reasoning", "answer", "tool_call"]
 class Started:
     """The prompt has been read.
 
-    `text` is a text prompt as sent, or an id prompt spelled out; it is empty for a chat.
+    `text` is a text prompt as sent, or an id prompt spelled out. It is empty for a chat, and may
+    be for ids of which only an end is scored, with no echo and no reply.
     `offsets` says where each token starts in it, in code points, if the job asked for `echo`.
     `rows` holds the scores that `prompt_logprobs` asked for, one for each index into `ids` that
     `scored` lists; the other tokens, such as the first, have none. Nor have those at

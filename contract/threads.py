@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SMALL = 2**14
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
@@ -26,6 +27,13 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
         return await asyncio.to_thread(run)
     finally:
         abandoned.set()
+
+
+async def in_thread_if_large(
+    size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Does `work` on `size` bytes, characters or ids in place, if a thread would only delay it."""
+    return work(*args, **kwargs) if size <= _SMALL else await in_thread(work, *args, **kwargs)
 
 
 def stop_if_abandoned() -> None:

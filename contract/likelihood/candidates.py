@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
 
-from logprobe.contract.audit import Scored, score_prompts
+from logprobe.contract.admission import admit, check_length, size_of
+from logprobe.contract.audit import Scored, score_admitted
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import ModelError, RequestError, UnsupportedError
 from logprobe.contract.jobs import (
@@ -20,8 +21,16 @@ from logprobe.contract.jobs import (
     TokenPrompt,
     images_of,
 )
-from logprobe.contract.likelihood.seams import Candidate, join, shared_length
+from logprobe.contract.likelihood.seams import Candidate, Joint, find_seam, join
 from logprobe.contract.rows import ZERO_PROBABILITY, Rows
+from logprobe.contract.threads import in_thread_if_large, stop_if_abandoned
+
+_WAVE_JOBS, _WAVE_IDS = 1024, 2**21
+"""A backend gets whole prompts, so the context is copied for only so many candidates at a time."""
+_MOST_RESENT = 2**26
+"""The characters of all prompts together, where the context must be sent with each candidate."""
+_SIZE_OF_A_RESULT = 64
+"""Working out one candidate's result takes about as long as reading this many ids."""
 
 Normalize = Literal["none", "tokens", "bytes"]
 
@@ -57,8 +66,19 @@ class Likelihood:
     cached_tokens: int
 
 
-_Run = tuple[Scored, int]
-"""What came back for one candidate, and how many of its last tokens close it."""
+@dataclass(frozen=True)
+class _Run:
+    """What came back for one candidate, from the seam on. The last `ending` rows close it."""
+
+    rows: Rows
+    ending: int
+    pieces: Sequence[bytes]
+    cached_tokens: int
+
+    @staticmethod
+    def of(scored: Scored, seam: int, ending: int) -> _Run:
+        started, cached = scored.started, scored.finished.cached_tokens
+        return _Run(scored.rows[seam - len(started.ids) :], ending, started.pieces, cached)
 
 
 async def likelihood(
@@ -71,27 +91,48 @@ async def likelihood(
     normalize: Normalize = "none",
     k: int = 0,
     cache_salt: str | None = None,
+    spend: Callable[[int], None] = lambda entries: None,
 ) -> Likelihood:
     """Scores each candidate, a text or ids, as what follows `context`, with `k` alternatives.
 
     After messages a candidate is the assistant's reply, or the rest of a last message of the
     assistant's, and `end_of_turn` scores the token that closes it too. After a text or ids,
-    `end` closes every candidate, so that none gains by being the start of another.
+    `end` closes every candidate, so that none gains by being the start of another. `spend` is told
+    of the logprobs that the result will hold before the model runs, and may raise to refuse them.
     Raises `RequestError`.
     """
     # One alternative at least, since not every backend knows ranks, and `is_greedy` needs them.
     readout = Readout(k or int(backend.capabilities.prompt_alternatives))
     job = Job(prompt=context, max_tokens=0, prompt_logprobs=readout, cache_salt=cache_salt)
-    _check(backend, job, candidates, normalize)
-    if (end := end or "") and isinstance(context, ChatPrompt):
-        message = "'end' needs a 'prompt': after messages, the end of the turn closes a candidate."
-        raise RequestError(message, param="end", code="invalid_parameter_combination")
+    end = end or ""
+    _check_options(context, candidates, end, normalize)
+    size = size_of(context) + sum(map(len, candidates)) + len(end)
+    await in_thread_if_large(size, _admit, backend, job, candidates, end)
+
+    def count(tokens: int) -> None:
+        spend(tokens * (1 + readout.k))
+
     try:
-        seam, runs = await _by_ids(backend, job, candidates, end, end_of_turn)
+        seam, runs = await _by_ids(backend, job, candidates, end, end_of_turn, count)
     except _NoIdsError:
         seam, runs = await _by_texts(backend, job, candidates, end)
+    size = len(runs) * _SIZE_OF_A_RESULT
+    return await in_thread_if_large(
+        size, _result, backend, candidates, runs, seam, end, normalize, k
+    )
+
+
+def _result(
+    backend: Backend,
+    candidates: Sequence[Candidate],
+    runs: Sequence[_Run],
+    seam: int,
+    end: str,
+    normalize: Normalize,
+    k: int,
+) -> Likelihood:
     scores = [
-        _score(backend, index, candidate, run, seam, k)
+        _score(backend, index, candidate, run, k)
         for index, (candidate, run) in enumerate(zip(candidates, runs, strict=True))
     ]
     shares = _shares(scores, candidates, end, normalize)
@@ -100,7 +141,7 @@ async def likelihood(
         best=shares.index(max(shares)),
         total_logprob=_total(scores, backend.capabilities.token_ids),
         prompt_tokens=seam + sum(len(score.rows) for score in scores),
-        cached_tokens=min(seam, *(run.finished.cached_tokens for run, _ in runs)),
+        cached_tokens=min(seam, *(run.cached_tokens for run in runs)),
     )
 
 
@@ -108,38 +149,60 @@ class _NoIdsError(Exception):
     """The backend scores texts, but does not tokenise them on request."""
 
 
-def _check(backend: Backend, job: Job, candidates: Sequence[Candidate], normalize: str) -> None:
+def _check_options(
+    context: Prompt, candidates: Sequence[Candidate], end: str, normalize: str
+) -> None:
     if normalize not in get_args(Normalize):
         message = f"'normalize' is none, tokens or bytes, not '{normalize}'."
         raise RequestError(message, param="normalize")
     if isinstance(candidates, str) or not len(candidates):
         raise RequestError("'candidates' must list at least one answer.", param="candidates")
-    backend.capabilities.check(job)
+    if end and isinstance(context, ChatPrompt):
+        message = "'end' needs a 'prompt': after messages, the end of the turn closes a candidate."
+        raise RequestError(message, param="end", code="invalid_parameter_combination")
+
+
+def _admit(backend: Backend, job: Job, candidates: Sequence[Candidate], end: str) -> None:
+    admit(backend, [job])
+    check_length(backend, TextPrompt(end))
     for index, candidate in enumerate(candidates):
+        stop_if_abandoned()
         if not len(candidate):
             raise RequestError(f"Candidate {index} is empty.", param=f"candidates[{index}]")
-        if not isinstance(candidate, str):
+        if isinstance(candidate, str):
+            check_length(backend, TextPrompt(candidate))
+        else:
             backend.capabilities.check_ids(candidate, f"candidates[{index}]")
 
 
 async def _by_ids(
-    backend: Backend, job: Job, candidates: Sequence[Candidate], end: str, end_of_turn: bool
+    backend: Backend,
+    job: Job,
+    candidates: Sequence[Candidate],
+    end: str,
+    end_of_turn: bool,
+    count: Callable[[int], None],
 ) -> tuple[int, list[_Run]]:
     if not (backend.capabilities.token_ids and backend.capabilities.completions):
         raise _NoIdsError
     try:
-        own, joints = await join(backend, job.prompt, candidates, end=end, end_of_turn=end_of_turn)
+        own, joints = await join(
+            backend, job.prompt, candidates, end=end, end_of_turn=end_of_turn, count=count
+        )
     except UnsupportedError as error:
         if error.param == "model":
             raise _NoIdsError from error
         raise
-    seam = _seam(own, [joint.ids for joint in joints])
-    _check_distinct(candidates, [joint.ids[seam:] for joint in joints])
-    _check_endings(end, [joint.ending for joint in joints])
-    images = images_of(job.prompt)
-    jobs = [replace(job, prompt=TokenPrompt(j.ids, images), score_from=seam) for j in joints]
-    runs = await score_prompts(backend, jobs)
-    return seam, [(run, joint.ending) for run, joint in zip(runs, joints, strict=True)]
+    seam = find_seam(joints, candidates, end)
+    count(sum(joint.kept - seam for joint in joints))
+    job, images, runs = replace(job, score_from=seam), images_of(job.prompt), []
+    step = min(_WAVE_JOBS, 1 + _WAVE_IDS // max(joint.length for joint in joints))
+    for start in range(0, len(joints), step):
+        wave = joints[start : start + step]
+        jobs = [replace(job, prompt=TokenPrompt(own[: j.kept] + j.tail, images)) for j in wave]
+        results = zip(await score_admitted(backend, jobs), wave, strict=True)
+        runs += [_Run.of(scored, seam, joint.ending) for scored, joint in results]
+    return seam, runs
 
 
 async def _by_texts(
@@ -153,76 +216,45 @@ async def _by_texts(
             "candidates.",
             param="candidates" if isinstance(context, TextPrompt) else "prompt",
         )
+    if (len(context.text) + len(end)) * len(texts) > _MOST_RESENT:
+        raise RequestError(
+            "This model reads the context again for each candidate, which would take over "
+            f"{_MOST_RESENT:,} characters. Send fewer candidates at a time.",
+            param="candidates",
+            code="array_above_max_length",
+        )
     prompts = [context, *(replace(context, text=context.text + text + end) for text in texts)]
-    runs = await score_prompts(backend, [replace(job, prompt=prompt) for prompt in prompts])
-    own, *joints = ([run.started.pieces[token] for token in run.started.ids] for run in runs)
-    seam = _seam(own, joints)
-    _check_distinct(texts, [tuple(joint[seam:]) for joint in joints])
-    endings = [_spelling(end.encode(), joint[seam:]) for joint in joints]
-    _check_endings(end, endings)
-    return seam, list(zip(runs[1:], endings, strict=True))
+    alone, *results = await score_admitted(backend, [replace(job, prompt=p) for p in prompts])
+    size = len(context.text) * len(texts)
+    joints = await in_thread_if_large(size, _text_joints, alone, results, end.encode())
+    seam = find_seam(joints, texts, end)
+    return seam, [_Run.of(r, seam, j.ending) for r, j in zip(results, joints, strict=True)]
 
 
-def _spelling(end: bytes, pieces: Sequence[bytes]) -> int:
-    """How many of the last `pieces` it takes to spell `end`, or 0 if they do not."""
-    counts = range(len(pieces) + 1)
-    return next((n for n in counts if b"".join(pieces[len(pieces) - n :]).endswith(end)), 0)
+def _text_joints(alone: Scored, results: Sequence[Scored], end: bytes) -> list[Joint[bytes]]:
+    """Such a backend numbers tokens as it likes, so they are known by their bytes."""
+    own, *spelled = (tuple(r.started.pieces[i] for i in r.started.ids) for r in (alone, *results))
+    joints = []
+    for pieces in spelled:
+        ending = size = 0
+        if b"".join(pieces).endswith(end):
+            while size < len(end):
+                size += len(pieces[-(ending := ending + 1)])
+        joints.append(Joint.of(own, pieces, ending))
+    return joints
 
 
-def _check_distinct(candidates: Sequence[Candidate], tokens: Sequence[Hashable]) -> None:
-    """Different texts with the same tokens would tie, whatever the model thinks of them."""
-    texts: dict[Hashable, str] = {}
-    for candidate, key in zip(candidates, tokens, strict=True):
-        if isinstance(candidate, str) and texts.setdefault(key, candidate) != candidate:
-            raise RequestError(
-                f"This model cannot tell {texts[key][:60]!r} from {candidate[:60]!r}, since both "
-                "become the same tokens. Its vocabulary may lack their characters.",
-                param="candidates",
-                code="indistinct_candidates",
-            )
-
-
-def _check_endings(end: str, endings: Sequence[int]) -> None:
-    if end and not all(endings):
-        raise RequestError(
-            f"This model's tokenizer drops {end[:60]!r}, so that cannot end a candidate. Choose "
-            "another end, such as '.'.",
-            param="end",
-            code="invalid_value",
-        )
-
-
-def _seam(own: Sequence[object], joints: Sequence[Sequence[object]]) -> int:
-    """All candidates are scored from one place, or their scores could not be compared."""
-    seam = min(shared_length(own, joint) for joint in joints)
-    if seam == 0:
-        raise RequestError(
-            "The context must keep at least one token of its own before every candidate, since "
-            "a first token has no probability.",
-            param="prompt",
-        )
-    for index, joint in enumerate(joints):
-        if shared_length(own, joint) == len(joint):
-            message = f"Candidate {index} adds no token to the context."
-            raise RequestError(message, param=f"candidates[{index}]")
-    return seam
-
-
-def _score(
-    backend: Backend, index: int, candidate: Candidate, run: _Run, seam: int, k: int
-) -> CandidateScore:
-    scored, ending = run
-    started = scored.started
-    rows = scored.rows[seam - len(started.ids) :]
+def _score(backend: Backend, index: int, candidate: Candidate, run: _Run, k: int) -> CandidateScore:
+    rows = run.rows
     if backend.capabilities.floor_is_unmeasured and rows.logprobs.min() <= ZERO_PROBABILITY:
         raise ModelError(f"The model did not measure every token of candidate {index}.")
     values = rows.logprobs.astype(np.float64)
     greedy = rows.logprobs[:, None] >= rows.top_logprobs[:, :1]
     return CandidateScore(
         index=index,
-        text=_bytes(candidate, started.pieces).decode(errors="replace"),
+        text=_bytes(candidate, run.pieces).decode(errors="replace"),
         logprob=ZERO_PROBABILITY if _is_impossible(rows) else float(values.sum()),
-        end_logprob=float(values[-ending:].sum()) if ending else None,
+        end_logprob=float(values[-run.ending :].sum()) if run.ending else None,
         probability=0.0,
         is_greedy=bool(greedy.all()) if greedy.size else None,
         rows=replace(
@@ -231,7 +263,7 @@ def _score(
             top_logprobs=rows.top_logprobs[:, :k],
             top_ranks=rows.top_ranks[:, :k],
         ),
-        pieces=started.pieces,
+        pieces=run.pieces,
     )
 
 

@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Generic, TypeVar
 
+from logprobe.contract.admission import check_count
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import RequestError, UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from logprobe.contract.likelihood.replies import SAMPLE, open_replies, unplaceable
+from logprobe.contract.likelihood.replies import SAMPLE, Replies, open_replies, unplaceable
+from logprobe.contract.request_tokenizer import for_requests, tokenizing_for
 from logprobe.contract.sequences import shared_length as shared_length
+from logprobe.contract.special_tokens import missing_prefix
+from logprobe.contract.threads import in_thread
 from logprobe.contract.tokenizer import Tokenizer
 
 Candidate = str | Sequence[int]
+T = TypeVar("T", int, bytes)
 
 
 @dataclass(frozen=True)
-class Joint:
-    """A context with one candidate. The last `ending` ids close the candidate."""
+class Joint(Generic[T]):
+    """A context with one candidate: the first `kept` of the context's own tokens, and then `tail`.
 
-    ids: tuple[int, ...]
+    The last `ending` tokens close the candidate.
+    """
+
+    kept: int
+    tail: tuple[T, ...]
     ending: int = 0
+
+    @staticmethod
+    def of(own: tuple[T, ...], tokens: tuple[T, ...], ending: int = 0) -> Joint[T]:
+        kept = shared_length(own, tokens)
+        return Joint(kept, tokens[kept:], ending)
+
+    @property
+    def length(self) -> int:
+        return self.kept + len(self.tail)
 
 
 @dataclass(frozen=True)
@@ -37,38 +55,93 @@ async def join(
     context: Prompt,
     candidates: Sequence[Candidate],
     *,
-    end: str = "",
+    end: str,
     end_of_turn: bool,
-) -> tuple[tuple[int, ...], list[Joint]]:
-    """The context's own ids, and those of the context with each candidate."""
-    if isinstance(context, ChatPrompt):
-        return await _join_replies(backend, context, candidates, end_of_turn)
-    own = await _open_ids(backend, context)
+    count: Callable[[int], None],
+) -> tuple[tuple[int, ...], list[Joint[int]]]:
+    """The context's own ids, and how each candidate goes on from them.
 
-    async def followed_by(text: str) -> tuple[int, ...]:
-        if isinstance(context, TextPrompt):
-            return await _open_ids(backend, replace(context, text=context.text + text))
-        return own + await _mid_text_ids(backend, text)
-
-    end_ids = await _mid_text_ids(backend, end) if end else ()
-    joints = []
-    for candidate in candidates:
-        if isinstance(candidate, str):
-            bare = await followed_by(candidate)
-            ids = await followed_by(candidate + end) if end else bare
+    `count` is told each candidate's new tokens, and may raise to stop the work.
+    """
+    room = backend.capabilities.context_length
+    with tokenizing_for(room, shared_start=True):
+        if isinstance(context, ChatPrompt):
+            replies = await open_replies(partial(_open_ids, backend), backend.tokenizer, context)
+            own, source = replies.own, _replies(backend, replies, candidates, end_of_turn)
         else:
-            bare = (*own, *candidate)
-            ids = bare + end_ids
-        joints.append(Joint(ids, len(ids) - shared_length(bare, ids)))
+            own = await _open_ids(backend, context)
+            source = _continuations(backend, context, own, candidates, end)
+        check_count(len(own), room)
+        joints = []
+        async for joint in source:
+            check_count(joint.length, room)
+            count(len(joint.tail))
+            joints.append(joint)
     return own, joints
 
 
-async def _join_replies(
-    backend: Backend, context: ChatPrompt, candidates: Sequence[Candidate], end_of_turn: bool
-) -> tuple[tuple[int, ...], list[Joint]]:
-    replies = await open_replies(partial(_open_ids, backend), backend.tokenizer, context)
-    own = replies.own
+def find_seam(joints: Sequence[Joint[T]], candidates: Sequence[Candidate], end: str) -> int:
+    """The one place from which all candidates are scored, or their scores could not be compared.
 
+    Raises `RequestError` where the tokens cannot stand for what was asked.
+    """
+    seam = min(joint.kept for joint in joints)
+    if seam == 0:
+        raise RequestError(
+            "The context must keep at least one token of its own before every candidate, since "
+            "a first token has no probability.",
+            param="prompt",
+        )
+    texts: dict[Hashable, str] = {}
+    for index, (joint, text) in enumerate(zip(joints, candidates, strict=True)):
+        if not joint.tail:
+            message = f"Candidate {index} adds no token to the context."
+            raise RequestError(message, param=f"candidates[{index}]")
+        if end and not joint.ending:
+            raise RequestError(
+                f"This model's tokenizer drops {end[:60]!r}, so that cannot end a candidate. "
+                "Choose another end, such as '.'.",
+                param="end",
+                code="invalid_value",
+            )
+        key = (joint.kept, joint.tail)
+        if isinstance(text, str) and texts.setdefault(key, text) != text:
+            raise RequestError(
+                f"This model cannot tell {texts[key][:60]!r} from {text[:60]!r}, since both "
+                "become the same tokens. Its vocabulary may lack their characters.",
+                param="candidates",
+                code="indistinct_candidates",
+            )
+    return seam
+
+
+async def _continuations(
+    backend: Backend,
+    context: TextPrompt | TokenPrompt,
+    own: tuple[int, ...],
+    candidates: Sequence[Candidate],
+    end: str,
+) -> AsyncIterator[Joint[int]]:
+    async def followed_by(text: str) -> Joint[int]:
+        if isinstance(context, TokenPrompt):
+            return Joint(len(own), await _mid_text_ids(backend, text))
+        return Joint.of(own, await _open_ids(backend, replace(context, text=context.text + text)))
+
+    end_ids = await _mid_text_ids(backend, end) if end else ()
+    for candidate in candidates:
+        if not isinstance(candidate, str):
+            yield Joint(len(own), (*candidate, *end_ids), len(end_ids))
+        elif not end:
+            yield await followed_by(candidate)
+        else:
+            bare, closed = await followed_by(candidate), await followed_by(candidate + end)
+            said = shared_length(bare.tail, closed.tail) if bare.kept == closed.kept else 0
+            yield replace(closed, ending=len(closed.tail) - said)
+
+
+async def _replies(
+    backend: Backend, replies: Replies, candidates: Sequence[Candidate], end_of_turn: bool
+) -> AsyncIterator[Joint[int]]:
     async def reply(text: str, *, closed: bool) -> tuple[int, ...]:
         if (ids := await replies.ids(text, closed=closed)) is not None:
             return ids
@@ -89,26 +162,25 @@ async def _join_replies(
                 "This model's chat template does not end a turn, so set 'end_of_turn' to false.",
                 param="end_of_turn",
             )
-    joints = []
     for candidate in candidates:
-        if isinstance(candidate, str):
-            ids = await reply(candidate, closed=end_of_turn)
-        else:
-            ids = (*own, *candidate, *tail)
+        if not isinstance(candidate, str):
+            ending = _through_end_token(backend, tail)
+            yield Joint(len(replies.own), (*candidate, *tail[:ending]), ending)
+            continue
+        ids = await reply(candidate, closed=end_of_turn)
         said = len(ids) - len(tail)
-        if isinstance(candidate, str) and ids[said:] != tail:  # it merged with the reply's end
+        if ids[said:] != tail:  # it merged with the reply's end
             said = shared_length(await reply(candidate, closed=False), ids)
         ending = _through_end_token(backend, ids[said:])
-        joints.append(Joint(ids[: said + ending], ending))
-    return own, joints
+        yield Joint.of(replies.own, ids[: said + ending], ending)
 
 
 def _through_end_token(backend: Backend, tail: Sequence[int]) -> int:
     """How much of `tail` the model writes. What follows its end token is the template's."""
     if (tokenizer := backend.tokenizer) is not None:
         # A publisher may list only the end of the text as an end token, and not that of the turn.
-        ends = tokenizer.end_ids.union(tokenizer.controls.values())
-        return next((i for i, token in enumerate(tail, 1) if token in ends), len(tail))
+        ends = (t in tokenizer.end_ids or t in tokenizer.controls.values() for t in tail)
+        return next((i for i, is_end in enumerate(ends, 1) if is_end), len(tail))
     if tail[1:]:
         raise UnsupportedError(
             "This model does not say which token ends a turn, so set 'end_of_turn' to false.",
@@ -122,8 +194,10 @@ async def _open_ids(backend: Backend, prompt: Prompt) -> tuple[int, ...]:
     if isinstance(prompt, TokenPrompt):
         return prompt.ids
     if isinstance(prompt, PlainPrompt) and backend.tokenizer is not None:
-        return await asyncio.to_thread(_plain_ids, backend.tokenizer, prompt)
-    ids = tuple(map(int, await backend.tokenize(prompt)))
+        return await in_thread(_plain_ids, for_requests(backend.tokenizer), prompt)
+    found = await backend.tokenize(prompt)
+    # A backend may give numpy's integers.
+    ids = tuple(found if len(found) and type(found[-1]) is int else map(int, found))
     if prompt.add_special_tokens and backend.tokenizer is not None:
         return ids[: len(ids) - len(backend.tokenizer.suffix_ids)]
     return ids
@@ -136,8 +210,7 @@ def _plain_ids(tokenizer: Tokenizer, prompt: PlainPrompt) -> tuple[int, ...]:
         parts += [prompt.text[done:start], tokenizer.controls[prompt.text[start:end]]]
         done = end
     ids = tuple(tokenizer.encode_parts([p for p in (*parts, prompt.text[done:]) if p != ""]))
-    prefix = tuple(tokenizer.prefix_ids) if prompt.add_special_tokens else ()
-    return ids if ids[: len(prefix)] == prefix else prefix + ids
+    return missing_prefix(tokenizer, ids) + ids if prompt.add_special_tokens else ids
 
 
 async def _mid_text_ids(backend: Backend, text: str) -> tuple[int, ...]:

@@ -15,12 +15,13 @@ from logprobe.contract import (
     Backend,
     Capabilities,
     ContextLengthError,
+    Embeddings,
     Event,
     Job,
     LoadError,
     UnsupportedError,
 )
-from logprobe.contract.backend import Embeddings
+from logprobe.contract.admission import check_text
 from logprobe.contract.errors import first_sentence
 from logprobe.contract.rows import Floats
 
@@ -83,18 +84,21 @@ class EmbeddingBackend(OnlyEmbeds):
 
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         loop = asyncio.get_running_loop()
-        sizes = await loop.run_in_executor(self._thread, self._count, texts)
-        if (longest := max(sizes)) > self._limit:
-            raise ContextLengthError(
-                f"This model's maximum context length is {self._limit} tokens, "
-                f"but text {sizes.index(longest)} has {longest}.",
-                param="prompt",
-            )
+        sizes: list[int] = []
+        for start in range(0, len(texts), _BATCH):
+            some = texts[start : start + _BATCH]
+            sizes += await loop.run_in_executor(self._thread, self._count, some)
+            if (longest := max(sizes)) > self._limit:
+                raise ContextLengthError(
+                    f"This model's maximum context length is {self._limit} tokens, "
+                    f"but text {sizes.index(longest)} has {longest}.",
+                    param="prompt",
+                )
         # Texts of like length pad least. Between batches other requests get a turn.
         order = np.argsort(sizes, kind="stable")
         batches = [
-            await loop.run_in_executor(self._thread, self._encode, [texts[i] for i in some])
-            for some in np.split(order, range(_BATCH, len(order), _BATCH))
+            await loop.run_in_executor(self._thread, self._encode, [texts[i] for i in batch])
+            for batch in np.split(order, range(_BATCH, len(order), _BATCH))
         ]
         return Embeddings(np.concatenate(batches)[np.argsort(order)], sum(sizes))
 
@@ -103,7 +107,12 @@ class EmbeddingBackend(OnlyEmbeds):
 
     def _count(self, texts: Sequence[str]) -> list[int]:
         whole = [self._prefix + text for text in texts]
+        for text in whole:
+            check_text(self._bare_ids, text, self._limit)
         return [len(ids) for ids in self._encoder.tokenizer(whole, verbose=False)["input_ids"]]
+
+    def _bare_ids(self, text: str) -> list[int]:
+        return list(self._encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _encode(self, texts: list[str]) -> Floats:
         vectors = self._encoder.encode(texts, batch_size=_BATCH, show_progress_bar=False)

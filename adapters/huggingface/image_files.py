@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -10,8 +12,26 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from logprobe.contract import RequestError
 
 MOST_PIXELS = 64_000_000
+MOST_PIXELS_TOGETHER = 800_000_000
+"""Of one prompt's images: 64 photos of 12 megapixels."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 """Pillow knows many more, some of which it reads by starting another program."""
+
+
+def check_pixels(files: Iterable[bytes]) -> None:
+    """Reads the headers alone, since a small file can take seconds to decode."""
+    pixels = 0
+    for data in files:
+        with suppress(Exception):  # `decode` says what is wrong with this one
+            width, height = Image.open(io.BytesIO(data), formats=_FORMATS).size
+            pixels += min(width * height, MOST_PIXELS)
+    if pixels > MOST_PIXELS_TOGETHER:
+        raise RequestError(
+            f"The images have {pixels:,} pixels together, and at most {MOST_PIXELS_TOGETHER:,} "
+            "are read for one prompt. Scale them down.",
+            param="prompt",
+            code="image_too_large",
+        )
 
 
 def decode(data: bytes) -> Image.Image:
@@ -23,7 +43,8 @@ def decode(data: bytes) -> Image.Image:
         # The further frames of a camera's JPEG are previews and depth maps.
         if image.format != "MPO" and getattr(image, "is_animated", False):
             raise RequestError("is animated: send one frame", code="invalid_image")
-        return _in_rgb(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     except RequestError:
         raise
     except Image.DecompressionBombError:

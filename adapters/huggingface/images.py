@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import PIL.Image
 from transformers import PROCESSOR_MAPPING
 
-from logprobe.adapters.huggingface.image_files import decode
+from logprobe.adapters.huggingface.image_files import check_pixels, decode
 from logprobe.adapters.text.image_prompts import ImageReader, Prepared
 from logprobe.contract import Image, RequestError
 from logprobe.contract.errors import first_sentence
+from logprobe.contract.threads import stop_if_abandoned
 from logprobe.engine_local.pytorch.vision_build import Sample
 
 _log = logging.getLogger("logprobe")
@@ -51,12 +53,18 @@ class HFImages(ImageReader):
         self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
         self.sample = self._sample()
 
+    def read(self, images: Sequence[Image], context_length: int | None) -> list[Prepared]:
+        check_pixels({image.data for image in images})
+        return super().read(images, context_length)
+
     def prepare(self, image: Image) -> Prepared:
+        stop_if_abandoned()
         low = image.detail == "low"
         if low and hasattr(self._processor.image_processor, "image_grid_pinpoints"):
             message = "cannot have 'detail': 'low', since this model always splits an image"
             raise RequestError(message, code="unsupported_value")
         pixels = decode(image.data)
+        stop_if_abandoned()
         try:
             return self._prepare(pixels, low=low, salt=image.cache_salt)
         except Exception as error:

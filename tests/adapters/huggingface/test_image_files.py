@@ -1,5 +1,6 @@
 """Files come out as a person sees them, or are refused."""
 
+import io
 import struct
 import zlib
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from logprobe.adapters.huggingface.image_files import decode
+from logprobe.adapters.huggingface.image_files import check_pixels, decode
 from logprobe.contract import RequestError
 from support.pictures import file_of, noise
 
@@ -83,3 +84,12 @@ def test_refusals(data, code):
     with pytest.raises(RequestError) as caught:
         decode(data)
     assert caught.value.code == code
+
+
+def test_the_pixels_of_all_images_are_bounded_before_any_is_decoded():
+    file = io.BytesIO()
+    Image.new("1", (8000, 8000)).save(file, "PNG")
+    header = file.getvalue()[:100]
+    check_pixels([header] * 12 + [b"no image"])
+    with pytest.raises(RequestError, match="pixels together"):
+        check_pixels([header] * 13)

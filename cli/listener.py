@@ -19,6 +19,8 @@ from logprobe.contract import Backend, LoadError
 _log = logging.getLogger("logprobe")
 
 GRACE_SECONDS = 20
+HEADER_SECONDS = 20.0
+"""For a request's headers to arrive. Until they have, neither key nor queue can judge it."""
 _FAREWELL_SECONDS = 2
 """After the grace period, for the last errors to reach their clients."""
 _KEY_HEADER = ' -H "Authorization: Bearer $LOGPROBE_API_KEY"'
@@ -52,6 +54,7 @@ def run_server(
     *,
     grace: int = GRACE_SECONDS,
     keyed: bool = False,
+    header_seconds: float = HEADER_SECONDS,
 ) -> None:
     """Says where the server is, serves until a signal, and closes the backends.
 
@@ -79,6 +82,7 @@ def run_server(
     url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/v1"
     config = uvicorn.Config(
         app,
+        http=_protocol(header_seconds),
         log_level="warning",
         timeout_keep_alive=75,
         timeout_graceful_shutdown=grace + _FAREWELL_SECONDS,
@@ -105,6 +109,37 @@ def run_server(
         asyncio.run(serve())
     finally:
         gc.unfreeze()  # or native modules report leaks at exit
+
+
+def _protocol(header_seconds: float) -> Any:
+    """uvicorn's HTTP, which by itself would wait for ever for the end of a request's headers."""
+    from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+    base: Any = AutoHTTPProtocol
+
+    class Protocol(base):  # type: ignore[misc]
+        _header_timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            super().connection_made(transport)
+            self._time_headers(awaited=True)
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._time_headers(awaited=self.cycle is None or self.cycle.response_complete)
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._time_headers(awaited=False)
+            super().connection_lost(error)
+
+        def _time_headers(self, *, awaited: bool) -> None:
+            if awaited and self._header_timer is None:
+                self._header_timer = self.loop.call_later(header_seconds, self.transport.close)
+            elif not awaited and self._header_timer is not None:
+                self._header_timer.cancel()
+                self._header_timer = None
+
+    return Protocol
 
 
 def _greeting(url: str, backends: Mapping[str, Backend]) -> str:

@@ -8,7 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from logprobe.cli.console import set_up_logging, working
-from logprobe.cli.listener import GRACE_SECONDS, claim_port, run_server, warn_if_open
+from logprobe.cli.listener import (
+    GRACE_SECONDS,
+    HEADER_SECONDS,
+    claim_port,
+    run_server,
+    warn_if_open,
+)
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
 from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, load_replicas
 from logprobe.cli.server_options import ApiKeys, api_keys, limit
@@ -57,6 +63,8 @@ def serve(
     max_requests: Annotated[int | None, limit("Running and waiting; one more gets a 429.")] = None,
     max_body_mb: Annotated[int | None, limit("The size of a body.")] = None,
     max_json_depth: Annotated[int | None, limit("The levels of nesting in a body.")] = None,
+    max_json_values: Annotated[int | None, limit("Values in a body, such as token ids.")] = None,
+    max_messages: Annotated[int | None, limit("Messages, their parts and calls.")] = None,
     max_choices: Annotated[int | None, limit("Prompts times n, or candidates.")] = None,
     max_entries: Annotated[int | None, limit("Logprobs in a reply: positions x (k + 1).")] = None,
     max_schema_kb: Annotated[int | None, limit("The size of tools, or of a format.")] = None,
@@ -79,6 +87,8 @@ def serve(
             "max_requests": max_requests,
             "max_body_mb": max_body_mb,
             "max_json_depth": max_json_depth,
+            "max_json_values": max_json_values,
+            "max_messages": max_messages,
             "max_choices": max_choices,
             "max_entries": max_entries,
             "max_schema_kb": max_schema_kb,
@@ -108,7 +118,14 @@ def serve(
             names = served_model_name or [getattr(backend, "name", None) or model]
             backends = dict.fromkeys(names, backend)
         app = create_app(backends, settings)
-        run_server(app, listener, backends, grace=grace_period, keyed=bool(settings.api_keys))
+        run_server(
+            app,
+            listener,
+            backends,
+            grace=grace_period,
+            keyed=bool(settings.api_keys),
+            header_seconds=min(settings.client_timeout, HEADER_SECONDS),
+        )
 
 
 def _load_one(

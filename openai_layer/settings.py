@@ -13,6 +13,8 @@ _LIMITS = (
     "max_requests",
     "max_body_mb",
     "max_json_depth",
+    "max_json_values",
+    "max_messages",
     "max_choices",
     "max_entries",
     "max_schema_kb",
@@ -33,6 +35,10 @@ class Settings:
     allow_image_hosts: tuple[str, ...] = ()
     """The hosts that images may be fetched from: `host` on any port, or `host:port`."""
     max_json_depth: int = 128
+    max_json_values: int = 3_000_000
+    """In one body. A string counts as 5, and an array or an object as 16 beside its items."""
+    max_messages: int = 16_384
+    """Of a conversation's messages, content parts and tool calls together."""
     max_choices: int = 8192
     """Of prompts times `n`, of candidates, and of texts to embed, in one request."""
     max_entries: int = 5_000_000

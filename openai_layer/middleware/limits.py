@@ -8,15 +8,67 @@ from typing import Any
 import orjson
 
 from logprobe.contract import Backend, Job, Prompt, Readout, RequestError, TextPrompt, TokenPrompt
+from logprobe.contract.admission import size_of
+from logprobe.contract.request_tokenizer import tokenizing_for
 from logprobe.openai_layer.settings import Settings
 
 _LISTS = ("prompt", "candidates", "input")
 _SCHEMAS = ("tools", "response_format", "structured_outputs", "text")
+_CONVERSATIONS = ("messages", "input")
+_PARTS = ("content", "output", "summary", "tool_calls")
 _CONTAINERS = {dict, list}
+_SCAN_BYTES = 2**18
+_CONTAINER_WEIGHT, _QUOTE_WEIGHT = 16, 2
+"""What they cost in time and memory once parsed, where a number costs 1."""
+
+
+class Allowance:
+    """The logprobs that one reply may still hold, however many runs it is made from."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._left = settings.max_entries
+
+    def spend(self, entries: int, param: str = "prompt_logprobs") -> None:
+        self._left -= entries
+        if self._left < 0:
+            raise RequestError(
+                "The reply would hold more logprobs than this server's --max-entries, which is "
+                f"{self._settings.max_entries}. Ask for fewer alternatives, tokens or prompts at "
+                "a time.",
+                param=param,
+                code="too_many_entries",
+            )
+
+
+def check_values(body: bytes, settings: Settings) -> None:
+    """Counts a body's values without parsing it, which nothing can interrupt or run beside."""
+    count, quotes, escape = 0, 0, b""
+    for start in range(0, len(body), _SCAN_BYTES):
+        piece = (escape + body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        spans = piece.replace(b'\\"', b"").split(b'"')
+        bare = b"".join(spans[quotes % 2 :: 2])  # what lies outside strings
+        quotes += len(spans) - 1
+        count += bare.count(b",") + _CONTAINER_WEIGHT * (bare.count(b"[") + bare.count(b"{"))
+        if count + _QUOTE_WEIGHT * quotes > settings.max_json_values:
+            raise RequestError(
+                "The body holds too many values: this server's --max-json-values is "
+                f"{settings.max_json_values}. Send fewer token ids, texts or messages at a time.",
+                code="too_many_values",
+            )
 
 
 def check_body(body: dict[str, Any], settings: Settings) -> None:
     """Judges the JSON as it came, so that nothing is built from a body that is too large."""
+    for name in _CONVERSATIONS:
+        if (count := _messages_and_parts(body.get(name))) > settings.max_messages:
+            raise RequestError(
+                f"'{name}' has {count} messages, parts and calls, and this server's "
+                f"--max-messages is {settings.max_messages}.",
+                param=name,
+                code="array_above_max_length",
+            )
     for name, value in body.items():
         if _deeper(value, settings.max_json_depth - 1):
             raise RequestError(
@@ -51,6 +103,18 @@ def check_choices(count: int, param: str, settings: Settings) -> None:
         )
 
 
+def check_repeats(prompts: Sequence[Prompt], n: int, settings: Settings) -> None:
+    """For a reply in which each of a prompt's `n` choices repeats that prompt."""
+    size = sum(size_of(p) * (4 if isinstance(p, TokenPrompt) else 1) for p in prompts)
+    if size * n > settings.max_body_mb * 2**20 and n > 1:
+        raise RequestError(
+            f"The reply would repeat the prompts {n} times, which is more than this server's "
+            f"--max-body-mb of {settings.max_body_mb}. Send them in several requests.",
+            param="n",
+            code="integer_above_max_value",
+        )
+
+
 async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Settings) -> None:
     """Refuses jobs that ask for too many logprobs. A reply with no token limit counts as empty."""
     context = backend.capabilities.context_length
@@ -59,8 +123,8 @@ async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Setting
     new = sum(
         _width(j.logprobs) * j.max_tokens for j in jobs if j.max_tokens and j.max_tokens <= room
     )
-    if new > settings.max_entries:
-        raise too_many_entries(settings, "logprobs")
+    allowance = Allowance(settings)
+    allowance.spend(new, "logprobs")
     scored = [job for job in jobs if job.prompt_logprobs is not None]
     left = settings.max_entries - new
     # Nearly every request is so far below the limit that it need not be tokenised twice.
@@ -72,18 +136,15 @@ async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Setting
             previous, length = job.prompt, await _length(job.prompt, backend)
         if length > room:
             return
-        left -= _width(job.prompt_logprobs) * max(0, length - job.score_from)
-        if left < 0:
-            raise too_many_entries(settings, "prompt_logprobs")
+        allowance.spend(_width(job.prompt_logprobs) * max(0, length - job.score_from))
 
 
-def too_many_entries(settings: Settings, param: str) -> RequestError:
-    return RequestError(
-        f"The reply would hold more logprobs than this server's --max-entries, which is "
-        f"{settings.max_entries}. Ask for fewer alternatives, tokens or prompts at a time.",
-        param=param,
-        code="too_many_entries",
-    )
+def _messages_and_parts(items: object) -> int:
+    """0 for a list of texts or ids, which is no conversation."""
+    if not (isinstance(items, list) and items and isinstance(items[0], dict)):
+        return 0
+    inner = (value for item in items if isinstance(item, dict) for value in map(item.get, _PARTS))
+    return len(items) + sum(len(value) for value in inner if isinstance(value, list))
 
 
 def _deeper(value: object, most: int) -> bool:
@@ -114,11 +175,14 @@ def _width(readout: Readout | None) -> int:
 def _most_tokens(prompt: Prompt, room: float) -> float:
     if isinstance(prompt, TokenPrompt):
         return len(prompt.ids)
-    return min(room, len(prompt.text.encode()) + 2) if isinstance(prompt, TextPrompt) else room
+    if isinstance(prompt, TextPrompt):  # a token has at least one byte
+        return min(room, len(prompt.text) * (1 if prompt.text.isascii() else 4) + 2)
+    return room
 
 
 async def _length(prompt: Prompt, backend: Backend) -> int:
     """0 where the backend has no tokenizer: such a reply is counted as it comes."""
     if isinstance(prompt, TokenPrompt):
         return len(prompt.ids)
-    return 0 if backend.tokenizer is None else len(await backend.tokenize(prompt))
+    with tokenizing_for(backend.capabilities.context_length):
+        return 0 if backend.tokenizer is None else len(await backend.tokenize(prompt))

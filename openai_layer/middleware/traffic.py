@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logprobe.contract import LogprobeError, RequestError
 from logprobe.openai_layer.errors import UnavailableError, envelope, error_response
-from logprobe.openai_layer.pipeline.rendering import sse
+from logprobe.openai_layer.pipeline.delivery import STREAM_FAILURE
 from logprobe.openai_layer.settings import Settings
 
 _FAREWELL_SECONDS = 1.0
@@ -184,5 +184,5 @@ class _Exchange:
     async def _tell(self, error: LogprobeError) -> None:
         if self._start is None:
             await error_response(error)(self._scope, self._receive, self._send)
-        elif "event-stream" in Headers(raw=self._start["headers"]).get("content-type", ""):
-            await self._send({"type": "http.response.body", "body": sse(envelope(error)[1])})
+        elif ending := self._start.get(STREAM_FAILURE):
+            await self._send({"type": "http.response.body", "body": ending(envelope(error)[1])})

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from functools import partial
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from logprobe.contract import Event, Finished
 from logprobe.contract.audit import audited
+from logprobe.contract.threads import in_thread, in_thread_if_large
 from logprobe.openai_layer.errors import envelope, error_response, renaming
 from logprobe.openai_layer.pipeline.planning import Plan
 from logprobe.openai_layer.pipeline.rendering import Renderer
 
-_INLINE_VALUES = 2000
-"""About a millisecond of rendering. More goes to a thread, so that other streams keep moving."""
+_SIZE_OF_A_VALUE = 8
+"""Rendering a value takes about as long as reading this many bytes of a request."""
+_BATCH_SIZE = 2**20
+
+STREAM_FAILURE = "logprobe.stream_failure"
+"""A stream's first message has, under this key, how to end it in its own format from outside."""
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -71,9 +75,15 @@ class Delivery(Deferred):
         await serve(scope, receive, send)
 
     async def _whole(self) -> Response:
-        async with aclosing(_events(self._renderer.plan)) as source:
-            events = [event async for event in source]
-        body = await _render(partial(self._renderer.whole, events), events)
+        """Folds the events in batches as they come, since they take far more memory than JSON."""
+        renderer, batch, folded, size = self._renderer, [], 0, 0
+        async with aclosing(_events(renderer.plan)) as events:
+            async for event in events:
+                batch.append(event)
+                if (size := size + _size(event)) > folded + _BATCH_SIZE:
+                    await in_thread(renderer.take, batch)
+                    batch, folded = [], size
+        body = await in_thread_if_large(size, renderer.whole, batch)
         return Response(body, media_type="application/json")
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,8 +93,8 @@ class Delivery(Deferred):
             except Exception as failure:
                 await error_response(failure)(scope, receive, send)
                 return
-            headers = list(_STREAM_HEADERS)
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            start = {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
+            await send(start | {STREAM_FAILURE: self._renderer.stream_failure})
             await send({"type": "http.response.body", "body": first, "more_body": True})
             async for frame in frames:
                 await send({"type": "http.response.body", "body": frame, "more_body": True})
@@ -96,7 +106,7 @@ class Delivery(Deferred):
         try:
             async with aclosing(_events(self._renderer.plan)) as events:
                 async for event in events:
-                    frame = await _render(partial(self._renderer.stream, event), [event])
+                    frame = await in_thread_if_large(_size(event), self._renderer.stream, event)
                     begun = True
                     yield frame
             yield self._renderer.stream_end()
@@ -113,13 +123,11 @@ async def _events(plan: Plan) -> AsyncGenerator[Event, None]:
                 yield event
 
 
-async def _render(render: Callable[[], bytes], events: Iterable[Event]) -> bytes:
-    values = sum(
-        len(event.ids) + (0 if event.rows is None else event.rows.top_ids.size)
-        for event in events
-        if not isinstance(event, Finished)
-    )
-    return render() if values <= _INLINE_VALUES else await asyncio.to_thread(render)
+def _size(event: Event) -> int:
+    if isinstance(event, Finished):
+        return _SIZE_OF_A_VALUE
+    alternatives = 0 if event.rows is None else event.rows.top_ids.size
+    return _SIZE_OF_A_VALUE * (1 + len(event.ids) + alternatives)
 
 
 async def _disconnect(receive: Receive) -> None:

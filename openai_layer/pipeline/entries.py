@@ -5,15 +5,17 @@ This is the hot path: arrays become lists in one call, and each distinct id is s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+import numpy as np
 import orjson
 
 from logprobe.contract import Generated, Readout, Rows, Started
 from logprobe.contract.likelihood.candidates import CandidateScore
 from logprobe.openai_layer.errors import Json
+from logprobe.openai_layer.pipeline.rendering import written
 
 T = TypeVar("T")
 _Map = dict[str, float] | orjson.Fragment
@@ -83,10 +85,10 @@ class LastPrompt:
         self, rows: Rows, pieces: Sequence[bytes], readout: Readout, names: Spellings
     ) -> list[_Map]:
         shared = _equal_rows(rows, self._rows) if pieces is self._pieces else 0
-        written = min(self._written, shared)
+        done = min(self._written, shared)
         self._maps = [
-            *self._maps[:written],
-            *(orjson.Fragment(orjson.dumps(row)) for row in self._maps[written:shared]),
+            *self._maps[:done],
+            *(orjson.Fragment(orjson.dumps(row)) for row in self._maps[done:shared]),
             *_legacy_maps(rows[shared:], readout, names),
         ]
         self._rows, self._pieces, self._written = rows, pieces, shared
@@ -122,7 +124,7 @@ def legacy_arrays(
     return {
         "tokens": [names[token] for token in event.ids],
         "token_logprobs": values,
-        "top_logprobs": maps,
+        "top_logprobs": written(maps),
         "text_offset": [origin + int(offset) for offset in event.offsets],
     }
 
@@ -149,26 +151,27 @@ def _distinct(ids: Sequence[int], actual: int, names: Spellings) -> list[str]:
     return [names[token] if owners[names[token]] == token else _by_id(token) for token in ids]
 
 
-def prompt_entries(event: Started, readout: Readout, *, as_ids: bool) -> list[Json | None]:
+def prompt_entries(event: Started, readout: Readout, *, as_ids: bool) -> Iterator[Json | None]:
     """vLLM's `prompt_logprobs`. Clients take each map's first key for the actual token."""
-    maps: list[Json] = []
-    if (rows := event.rows) is not None:
-        names, shown = Spellings(event.pieces, as_ids=as_ids), _shown(readout)
-        columns = (
-            *(rows.ids, rows.logprobs, rows.ranks),
-            *(rows.top_ids[:, shown], rows.top_logprobs[:, shown], rows.top_ranks[:, shown]),
+    rows = Rows.join([]) if event.rows is None else event.rows
+    names, shown = Spellings(event.pieces, as_ids=as_ids), _shown(readout)
+    ids, values, ranks = (
+        np.column_stack([actual, top[:, shown]])
+        for actual, top in (
+            (rows.ids, rows.top_ids),
+            (rows.logprobs, rows.top_logprobs),
+            (rows.ranks, rows.top_ranks),
         )
-        for token, value, rank, ids, values, ranks in zip(
-            *(column.tolist() for column in columns), strict=True
-        ):
-            row = zip((token, *ids), (value, *values), (rank, *ranks), strict=True)
-            maps.append(
-                {
-                    str(i): {"logprob": v, "rank": r or None, "decoded_token": names[i]}
-                    for i, v, r in row
-                }
-            )
-    return _with_nulls(maps, event)
+    )
+
+    def entry(row: int) -> Json:
+        cells = zip(ids[row].tolist(), values[row].tolist(), ranks[row].tolist(), strict=True)
+        return {
+            str(i): {"logprob": v, "rank": r or None, "decoded_token": names[i]}
+            for i, v, r in cells
+        }
+
+    return (None if row is None else entry(row) for row in _with_nulls(range(len(rows)), event))
 
 
 def _with_nulls(items: Sequence[T], event: Started) -> list[T | None]:

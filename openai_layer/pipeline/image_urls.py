@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 import httpx
 
 from logprobe.contract import RequestError
+from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.schemas.messages import ChatMessage
 from logprobe.openai_layer.settings import Settings
@@ -38,7 +39,7 @@ async def read_images(messages: Sequence[ChatMessage] | None, model: Model) -> d
             if url in files:
                 continue
             if url[:5].lower() == "data:":
-                files[url] = await asyncio.to_thread(_unpack, url, model.settings.max_image_mb)
+                files[url] = await in_thread(_unpack, url, model.settings.max_image_mb)
             else:
                 files[url] = await _fetch(url, model.settings)
         except RequestError as error:

@@ -17,10 +17,11 @@ from logprobe.contract import (
     TokenPrompt,
     UnsupportedError,
 )
+from logprobe.contract.admission import admit
 from logprobe.contract.shapes import Format
 from logprobe.openai_layer.catalog import Model
 from logprobe.openai_layer.errors import renaming
-from logprobe.openai_layer.middleware.limits import check_choices
+from logprobe.openai_layer.middleware.limits import check_choices, check_repeats
 from logprobe.openai_layer.schemas.messages import Files
 from logprobe.openai_layer.schemas.requests import (
     INT64_MAX,
@@ -50,7 +51,8 @@ class Plan:
     prompt_logprobs: Readout | None
 
 
-def plan_completion(request: CompletionRequest, model: Model) -> Plan:
+def plan_completion(request: CompletionRequest, model: Model, *, repeats: bool = False) -> Plan:
+    """`repeats` says that every choice shows its prompt, whatever the request asks."""
     if request.best_of not in (None, request.n):
         raise UnsupportedError("This server supports 'best_of' only equal to 'n'.", param="best_of")
     k_name = "logprobs" if request.n_probs is None else "n_probs"
@@ -60,23 +62,22 @@ def plan_completion(request: CompletionRequest, model: Model) -> Plan:
     prompt_rows = prompt_logprobs
     if request.echo and logprobs and (prompt_rows is None or prompt_rows.k < logprobs.k):
         prompt_rows, names["prompt_logprobs"] = logprobs, k_name
-    sampling = _sampling(request)
-    firsts = [
-        Job(
-            prompt=prompt,
-            max_tokens=request.max_tokens,
-            sampling=sampling,
-            stop=_stop(request),
-            logprobs=logprobs,
-            prompt_logprobs=prompt_rows,
-            echo=request.echo and logprobs is not None,
-            cache_salt=request.cache_salt,
-            format=_format(request),
-            whole=not request.stream,
-        )
-        for prompt in _prompts(request)
-    ]
-    jobs = _choices(firsts, request, model, names)
+    prompts = _prompts(request)
+    first = Job(
+        prompt=prompts[0],
+        max_tokens=request.max_tokens,
+        sampling=_sampling(request),
+        stop=_stop(request),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_rows,
+        echo=request.echo and logprobs is not None,
+        cache_salt=request.cache_salt,
+        format=_format(request),
+        whole=not request.stream,
+    )
+    jobs = _choices(first, prompts[1:], request, model, names)
+    if repeats or request.echo or request.return_token_ids:
+        check_repeats(prompts, request.n, model.settings)
     return Plan(
         model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
     )
@@ -121,7 +122,7 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
             param=limit_name,
             code="integer_below_min_value",
         )
-    jobs = _choices([first], request, model, names)
+    jobs = _choices(first, [], request, model, names)
     return Plan(
         model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
     )
@@ -213,11 +214,15 @@ def _sampling(request: GenerationRequest) -> Sampling:
 
 
 def _choices(
-    firsts: Sequence[Job], request: GenerationRequest, model: Model, names: Mapping[str, str]
+    job: Job,
+    others: Sequence[Prompt],
+    request: GenerationRequest,
+    model: Model,
+    names: Mapping[str, str],
 ) -> list[Job]:
-    """Checks each prompt's first job, and adds its siblings, which differ only in their seeds."""
-    check_choices(len(firsts) * request.n, "n", model.settings)
-    capabilities, job = model.backend.capabilities, firsts[0]
+    """Admits `job`, and makes `n` like it for its prompt and for each of `others`."""
+    check_choices((1 + len(others)) * request.n, "n", model.settings)
+    capabilities = model.backend.capabilities
     if request.logprob_token_ids and job.logprobs is None and job.prompt_logprobs is None:
         raise RequestError(
             "'logprob_token_ids' needs 'logprobs' or 'prompt_logprobs'.", param="logprob_token_ids"
@@ -236,9 +241,9 @@ def _choices(
         if needs_ids and not capabilities.token_ids:
             raise UnsupportedError("This model does not report token ids.", param=name)
     with renaming(names):
-        for job in firsts:
-            capabilities.check(job)
-    return [_sibling(job, j) for job in firsts for j in range(request.n)]
+        admit(model.backend, [job, *(Job(prompt=prompt) for prompt in others)])
+    siblings = [_sibling(job, j) for j in range(request.n)]
+    return siblings + [replace(each, prompt=prompt) for prompt in others for each in siblings]
 
 
 def _sibling(job: Job, j: int) -> Job:

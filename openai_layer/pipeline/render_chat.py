@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 
 from logprobe.contract import Finished, Generated, Started
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.pipeline.entries import chat_entries, prompt_entries
 from logprobe.openai_layer.pipeline.planning import Plan
-from logprobe.openai_layer.pipeline.rendering import Renderer, call_id, token_list
+from logprobe.openai_layer.pipeline.rendering import Renderer, call_id, token_list, written
 from logprobe.openai_layer.schemas.requests import ChatRequest
 
 
@@ -48,7 +49,7 @@ class ChatRenderer(Renderer):
         self._opened = True
         prompt: Json = {}
         if readout := self.plan.prompt_logprobs:
-            prompt["prompt_logprobs"] = prompt_entries(event, readout, as_ids=self.as_ids)
+            prompt["prompt_logprobs"] = written(prompt_entries(event, readout, as_ids=self.as_ids))
         if self.with_ids:
             prompt["prompt_token_ids"] = token_list(event.ids)
         for index in range(len(self.plan.jobs)):
@@ -74,23 +75,26 @@ class ChatRenderer(Renderer):
     def finished(self, event: Finished) -> Iterator[Json]:
         yield _chunk(event.job, {}, finish_reason=event.reason)
 
-    def fold(self, chunks: Iterable[Json]) -> Json:
-        choices = [self._empty(index) for index in range(len(self.plan.jobs))]
-        reply: Json = {"choices": choices}
-        for chunk in chunks:
-            (part,) = chunk.pop("choices")
-            reply |= chunk
-            choice = choices[part["index"]]
-            _add(choice["message"], part["delta"])
-            choice["finish_reason"] = part["finish_reason"]
-            if part["logprobs"] is not None:
-                choice["logprobs"]["content"] += part["logprobs"]["content"]
-            if "token_ids" in part:
-                choice["token_ids"] += part["token_ids"]
-        for message in (choice["message"] for choice in choices):
+    def fold(self, chunk: Json) -> None:
+        (part,) = chunk.pop("choices")
+        self._reply.update(chunk)
+        choice = self._reply["choices"][part["index"]]
+        _add(choice["message"], part["delta"])
+        choice["finish_reason"] = part["finish_reason"]
+        if part["logprobs"] is not None:
+            choice["logprobs"]["content"] += part["logprobs"]["content"]
+        if "token_ids" in part:
+            choice["token_ids"] += part["token_ids"]
+
+    def folded(self) -> Json:
+        for message in (choice["message"] for choice in self._reply["choices"]):
             if "tool_calls" in message and not message["content"]:
                 message["content"] = None
-        return reply
+        return self._enveloped(self._reply)
+
+    @cached_property
+    def _reply(self) -> Json:
+        return {"choices": [self._empty(index) for index in range(len(self.plan.jobs))]}
 
     def _delta(self, event: Generated) -> Json:
         if event.part != "tool_call":
@@ -113,4 +117,4 @@ class ChatRenderer(Renderer):
         return choice
 
     def _logprobs(self, entries: list[Json]) -> Json | None:
-        return {"content": entries, "refusal": None} if self.plan.logprobs else None
+        return {"content": written(entries), "refusal": None} if self.plan.logprobs else None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 
 from logprobe.contract import Finished, Generated, Started
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.pipeline.entries import LastPrompt, legacy_arrays, prompt_entries
 from logprobe.openai_layer.pipeline.planning import Plan
-from logprobe.openai_layer.pipeline.rendering import Renderer, token_list
+from logprobe.openai_layer.pipeline.rendering import Renderer, token_list, written
 from logprobe.openai_layer.schemas.requests import CompletionRequest
 
 _ARRAYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -39,9 +40,9 @@ class CompletionRenderer(Renderer):
                     event, readout, origin=0, as_ids=self.as_ids, last=self._last
                 )
         if readout := self.plan.prompt_logprobs:
-            fields["prompt_logprobs"] = prompt_entries(event, readout, as_ids=self.as_ids)
+            fields["prompt_logprobs"] = written(prompt_entries(event, readout, as_ids=self.as_ids))
         if self.with_ids:
-            fields["prompt_token_ids"] = token_list(event.ids)
+            fields["prompt_token_ids"] = written(map(int, event.ids))
         if fields:
             yield {"choices": [_choice(event.job, **fields)]}
 
@@ -59,20 +60,24 @@ class CompletionRenderer(Renderer):
     def finished(self, event: Finished) -> Iterator[Json]:
         yield {"choices": [_choice(event.job, finish_reason=event.reason)]}
 
-    def fold(self, chunks: Iterable[Json]) -> Json:
-        choices = [self._empty(index) for index in range(len(self.plan.jobs))]
-        for chunk in chunks:
-            (part,) = chunk["choices"]
-            choice = choices[part["index"]]
-            for name, value in part.items():
-                if name in ("text", "token_ids"):
-                    choice[name] += value
-                elif name != "logprobs":
-                    choice[name] = value
-                elif value is not None:
-                    for array in _ARRAYS:
-                        choice[name][array] += value[array]
-        return {"choices": choices}
+    def fold(self, chunk: Json) -> None:
+        (part,) = chunk["choices"]
+        choice = self._choices[part["index"]]
+        for name, value in part.items():
+            if name in ("text", "token_ids"):
+                choice[name] += value
+            elif name != "logprobs":
+                choice[name] = value
+            elif value is not None:
+                for array in _ARRAYS:
+                    choice[name][array] += value[array]
+
+    def folded(self) -> Json:
+        return self._enveloped({"choices": self._choices})
+
+    @cached_property
+    def _choices(self) -> list[Json]:
+        return [self._empty(index) for index in range(len(self.plan.jobs))]
 
     def _empty(self, index: int) -> Json:
         choice = _choice(index)

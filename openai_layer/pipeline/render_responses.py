@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import orjson
@@ -14,7 +14,7 @@ from logprobe.contract.events import Part
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.pipeline.entries import chat_entries
 from logprobe.openai_layer.pipeline.planning import Plan
-from logprobe.openai_layer.pipeline.rendering import Renderer, call_id, sse
+from logprobe.openai_layer.pipeline.rendering import Renderer, call_id, sse, written
 from logprobe.openai_layer.schemas.requests import ChatRequest
 from logprobe.openai_layer.schemas.responses_request import ResponsesRequest
 
@@ -36,7 +36,7 @@ class _Item:
     id: str
     call_id: str = field(default_factory=call_id)
     texts: list[str] = field(default_factory=list)
-    entries: list[Json] = field(default_factory=list)
+    entries: list[orjson.Fragment] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -70,6 +70,7 @@ class ResponsesRenderer(Renderer):
         self._numbers = itertools.count()
         self._output: list[Json] = []
         self._item: _Item | None = None
+        self._last: Json = {}
 
     def started(self, event: Started) -> Iterator[Json]:
         for kind in ("created", "in_progress"):
@@ -83,7 +84,7 @@ class ResponsesRenderer(Renderer):
             yield from self._close("completed")
             yield from self._open(part, event.calls)
         assert self._item is not None
-        entries = chat_entries(event, listed, as_ids=False)
+        entries = written(chat_entries(event, listed, as_ids=False))
         self._item.texts.append(event.text)
         self._item.entries += entries
         if event.text or entries:
@@ -99,12 +100,11 @@ class ResponsesRenderer(Renderer):
         ending = {"incomplete_details": cause and {"reason": cause}, "usage": _usage(event)}
         yield self._event(status, response=self._response(status) | ending)
 
-    def fold(self, chunks: Iterable[Json]) -> Json:
-        *_, last = chunks
-        return dict(last["response"])
+    def fold(self, chunk: Json) -> None:
+        self._last = chunk
 
-    def whole(self, events: Iterable[Event]) -> bytes:
-        return orjson.dumps(self.fold(chunk for event in events for chunk in self._chunks(event)))
+    def folded(self) -> Json:
+        return dict(self._last["response"])
 
     def stream(self, event: Event) -> bytes:
         return b"".join(map(_frame, self._chunks(event)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -11,13 +12,29 @@ from typing import ClassVar
 import orjson
 
 from logprobe.contract import Event, Finished, Generated, Started
+from logprobe.contract.threads import stop_if_abandoned
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.pipeline.planning import Plan
 from logprobe.openai_layer.schemas.requests import GenerationRequest
 
+_ITEMS_AT_ONCE = 256
+
 
 def sse(payload: Json) -> bytes:
     return b"data: " + orjson.dumps(payload) + b"\n\n"
+
+
+def written(items: Iterable[object]) -> list[orjson.Fragment]:
+    """Stands for `items` in a list that is only joined to others and then sent.
+
+    As objects, entries take many times the memory of their JSON, and to write millions in one
+    call would hold up every other request.
+    """
+    rest, runs = iter(items), []
+    while run := list(itertools.islice(rest, _ITEMS_AT_ONCE)):
+        stop_if_abandoned()
+        runs.append(orjson.Fragment(orjson.dumps(run)[1:-1]))
+    return runs
 
 
 def call_id() -> str:
@@ -71,12 +88,23 @@ class Renderer(ABC):
         """As `started`."""
 
     @abstractmethod
-    def fold(self, chunks: Iterable[Json]) -> Json:
-        """Joins all the chunks into a whole reply's `choices` and fields of the format's own."""
+    def fold(self, chunk: Json) -> None:
+        """Adds a chunk to the whole reply."""
 
-    def whole(self, events: Iterable[Event]) -> bytes:
-        body = self.fold(chunk for event in events for chunk in self._chunks(event))
-        return orjson.dumps(self._head(self.whole_object) | body | {"usage": self._usage()})
+    @abstractmethod
+    def folded(self) -> object:
+        """The whole reply."""
+
+    def take(self, events: Iterable[Event]) -> None:
+        for event in events:
+            stop_if_abandoned()
+            for chunk in self._chunks(event):
+                self.fold(chunk)
+
+    def whole(self, last: Iterable[Event]) -> bytes:
+        """The reply, from the events that were taken and these."""
+        self.take(last)
+        return orjson.dumps(self.folded())
 
     def stream(self, event: Event) -> bytes:
         head = self._head(self.chunk_object)
@@ -99,6 +127,9 @@ class Renderer(ABC):
         else:
             self._finished[event.job] = event
             yield from self.finished(event)
+
+    def _enveloped(self, body: Json) -> Json:
+        return self._head(self.whole_object) | body | {"usage": self._usage()}
 
     def _head(self, kind: str) -> Json:
         name = self.plan.model.name

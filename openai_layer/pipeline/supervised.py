@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any, cast
 
 from logprobe.contract import Backend, Event, Finished, Job, Started
-from logprobe.openai_layer.middleware.limits import check_entries, too_many_entries
+from logprobe.openai_layer.middleware.limits import Allowance, check_entries
 from logprobe.openai_layer.middleware.metrics import Metrics, ModelMeter
 from logprobe.openai_layer.settings import Settings
 
@@ -38,7 +38,7 @@ class _Supervised:
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
         began: float | None = time.perf_counter()
         await check_entries(jobs, self._backend, self._settings)
-        left = self._settings.max_entries
+        allowance = Allowance(self._settings)
         async with aclosing(self._backend.run(jobs)) as events:
             async for event in events:
                 if began is not None:
@@ -47,8 +47,6 @@ class _Supervised:
                 if isinstance(event, Finished):
                     self._meter.count(event)
                 elif event.rows is not None:
-                    left -= len(event.rows) + event.rows.top_ids.size
-                    if left < 0:
-                        param = "prompt_logprobs" if isinstance(event, Started) else "logprobs"
-                        raise too_many_entries(self._settings, param)
+                    param = "prompt_logprobs" if isinstance(event, Started) else "logprobs"
+                    allowance.spend(len(event.rows) + event.rows.top_ids.size, param)
                 yield event

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,12 +9,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field, Tag
 
-from logprobe.contract import ModelError, UnsupportedError
-from logprobe.contract.backend import Embeddings
+from logprobe.contract import Embeddings, ModelError, UnsupportedError
+from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog, Model
 from logprobe.openai_layer.errors import json_response, renaming
 from logprobe.openai_layer.openapi import request_body
 from logprobe.openai_layer.pipeline.delivery import Deferred
+from logprobe.openai_layer.pipeline.rendering import written
 from logprobe.openai_layer.schemas.parsing import parse
 from logprobe.openai_layer.schemas.replies import EmbeddingList
 from logprobe.openai_layer.schemas.requests import Count, ModelRequest
@@ -79,12 +79,14 @@ async def _answer(body: EmbeddingRequest, model: Model) -> Response:
     if body.dimensions not in (None, width):
         message = f"This model's embeddings have {width} dimensions, not {body.dimensions}."
         raise UnsupportedError(message, param="dimensions", code="unsupported_value")
-    return await asyncio.to_thread(_render, result, body.encoding_format == "base64", model.name)
+    return await in_thread(_render, result, body.encoding_format == "base64", model.name)
 
 
 def _render(result: Embeddings, packed: bool, name: str) -> Response:
     vectors = result.vectors.astype("<f4")
-    values = [base64.b64encode(v.tobytes()).decode() if packed else v.tolist() for v in vectors]
-    data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(values)]
+    values = (base64.b64encode(v.tobytes()).decode() if packed else v.tolist() for v in vectors)
+    data = written(
+        {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(values)
+    )
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
     return json_response({"object": "list", "model": name, "data": data, "usage": usage})

@@ -15,7 +15,7 @@ from logprobe.openai_layer.pipeline.render_completion import CompletionRenderer
 from logprobe.openai_layer.routes.embeddings import add_embedding_routes
 from logprobe.openai_layer.routes.likelihood import add_likelihood_routes
 from logprobe.openai_layer.routes.responses import add_responses_routes
-from logprobe.openai_layer.schemas.parsing import parse
+from logprobe.openai_layer.schemas.parsing import parse, prepare
 from logprobe.openai_layer.schemas.replies import ChatChunk, ChatCompletion, Completion
 from logprobe.openai_layer.schemas.requests import ChatRequest, CompletionRequest
 
@@ -55,7 +55,8 @@ def add_generation_routes(router: APIRouter, catalog: Catalog) -> None:
     async def completions(request: Request) -> Response:
         """Scores texts or token ids, continues them, or both."""
         body = await parse(request, CompletionRequest, catalog.settings)
-        return Delivery(CompletionRenderer(body, plan_completion(body, catalog.find(body.model))))
+        plan = await prepare(request, plan_completion, body, catalog.find(body.model))
+        return Delivery(CompletionRenderer(body, plan))
 
     @router.post(
         "/v1/chat/completions",
@@ -69,4 +70,4 @@ def add_generation_routes(router: APIRouter, catalog: Catalog) -> None:
         body = await parse(request, ChatRequest, catalog.settings)
         model = catalog.find(body.model)
         files = await read_images(body.messages, model)
-        return Delivery(ChatRenderer(body, plan_chat(body, model, files)))
+        return Delivery(ChatRenderer(body, await prepare(request, plan_chat, body, model, files)))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from logprobe.contract import ChatPrompt, Prompt, RequestError
 from logprobe.contract.likelihood.candidates import CandidateScore, Likelihood, likelihood
+from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog, Model
 from logprobe.openai_layer.errors import Json, json_response, renaming
+from logprobe.openai_layer.middleware.limits import Allowance
 from logprobe.openai_layer.openapi import request_body
 from logprobe.openai_layer.pipeline.delivery import Deferred
 from logprobe.openai_layer.pipeline.entries import chat_entries
 from logprobe.openai_layer.pipeline.image_urls import read_images
 from logprobe.openai_layer.pipeline.planning import alternatives
-from logprobe.openai_layer.pipeline.rendering import usage
-from logprobe.openai_layer.schemas.parsing import parse
+from logprobe.openai_layer.pipeline.rendering import usage, written
+from logprobe.openai_layer.schemas.parsing import parse, prepare
 from logprobe.openai_layer.schemas.replies import LikelihoodReply
 from logprobe.openai_layer.schemas.requests import LikelihoodRequest
 
@@ -40,12 +41,12 @@ def add_likelihood_routes(router: APIRouter, catalog: Catalog) -> None:
     async def candidate_likelihood(request: Request) -> Response:
         """Scores each candidate after one context, which is computed once."""
         body = await parse(request, LikelihoodRequest, catalog.settings)
-        return Deferred(partial(_answer, body, catalog.find(body.model)))
+        return Deferred(partial(_answer, request, body, catalog.find(body.model)))
 
 
-async def _answer(body: LikelihoodRequest, model: Model) -> Response:
+async def _answer(request: Request, body: LikelihoodRequest, model: Model) -> Response:
     k = alternatives(body.top_logprobs, "top_logprobs", model)
-    context = body.context(await read_images(body.messages, model))
+    context = await prepare(request, body.context, await read_images(body.messages, model))
     _check_turn(body, context)
     names = {
         "prompt": "prompt" if body.messages is None else "messages",
@@ -63,8 +64,9 @@ async def _answer(body: LikelihoodRequest, model: Model) -> Response:
             normalize=body.normalize,
             k=k,
             cache_salt=body.cache_salt,
+            spend=Allowance(model.settings).spend,
         )
-    return await asyncio.to_thread(_render, result, model)
+    return await in_thread(_render, result, model)
 
 
 def _check_turn(body: LikelihoodRequest, context: Prompt) -> None:
@@ -95,7 +97,7 @@ def _render(result: Likelihood, model: Model) -> Response:
             "model": model.name,
             "best": result.best,
             "total_logprob": result.total_logprob,
-            "candidates": [_candidate(score, own_ids) for score in result.candidates],
+            "candidates": written(_candidate(score, own_ids) for score in result.candidates),
             "usage": usage(result.prompt_tokens, 0, result.cached_tokens),
         }
     )
@@ -110,8 +112,8 @@ def _candidate(score: CandidateScore, own_ids: bool) -> Json:
         "end_logprob": score.end_logprob,
         "probability": score.probability,
         "is_greedy": score.is_greedy,
-        "tokens": [
+        "tokens": written(
             {"id": token if own_ids else None} | entry
             for token, entry in zip(score.rows.ids.tolist(), entries, strict=True)
-        ],
+        ),
     }

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-import orjson
 from fastapi import APIRouter, Request, Response
 
 from logprobe.contract import Event, Finished, Generated, Started
@@ -15,9 +15,9 @@ from logprobe.openai_layer.openapi import event_stream, request_body
 from logprobe.openai_layer.pipeline.delivery import Delivery
 from logprobe.openai_layer.pipeline.entries import chat_entries
 from logprobe.openai_layer.pipeline.planning import Plan, plan_completion
-from logprobe.openai_layer.pipeline.rendering import Renderer, sse, token_list
+from logprobe.openai_layer.pipeline.rendering import Renderer, sse, token_list, written
 from logprobe.openai_layer.schemas.llamacpp import LlamaChunk, LlamaCompletion, LlamaRequest
-from logprobe.openai_layer.schemas.parsing import parse
+from logprobe.openai_layer.schemas.parsing import parse, prepare
 
 _EXAMPLES: dict[str, Json] = {
     "See the likeliest next tokens": {"prompt": "Paris is in", "n_predict": 1, "n_probs": 5},
@@ -41,7 +41,7 @@ def add_llamacpp_routes(router: APIRouter, catalog: Catalog) -> None:
         model = catalog.find(None if alone and not known else sent.model)
         body = sent.as_completion()
         with renaming(sent.names):
-            plan = plan_completion(body, model)
+            plan = await prepare(request, plan_completion, body, model, repeats=True)
         return Delivery(_LlamaRenderer(body, replace(plan, names={**plan.names, **sent.names})))
 
 
@@ -86,7 +86,7 @@ class _LlamaRenderer(Renderer):
             "tokens_predicted": progress.tokens,
         }
         if self.plan.logprobs:
-            chunk[_ENTRIES] = self._entries(event)
+            chunk[_ENTRIES] = written(self._entries(event))
         yield chunk
 
     def finished(self, event: Finished) -> Iterator[Json]:
@@ -105,23 +105,23 @@ class _LlamaRenderer(Renderer):
             "stopping_word": word,
         }
 
-    def fold(self, chunks: Iterable[Json]) -> Json:
-        choices: list[Json] = [
+    def fold(self, chunk: Json) -> None:
+        choice = self._choices[chunk["index"]]
+        for name, value in chunk.items():
+            if name in ("content", "tokens", _ENTRIES):
+                choice[name] += value
+            else:
+                choice[name] = value
+
+    def folded(self) -> Json | list[Json]:
+        return self._choices[0] if len(self._choices) == 1 else self._choices
+
+    @cached_property
+    def _choices(self) -> list[Json]:
+        return [
             {"content": "", "tokens": []} | ({_ENTRIES: []} if self.plan.logprobs else {})
             for _ in self.plan.jobs
         ]
-        for chunk in chunks:
-            choice = choices[chunk["index"]]
-            for name, value in chunk.items():
-                if name in ("content", "tokens", _ENTRIES):
-                    choice[name] += value
-                else:
-                    choice[name] = value
-        return {"choices": choices}
-
-    def whole(self, events: Iterable[Event]) -> bytes:
-        choices = self.fold(chunk for event in events for chunk in self._chunks(event))["choices"]
-        return orjson.dumps(choices[0] if len(choices) == 1 else choices)
 
     def stream(self, event: Event) -> bytes:
         return b"".join(map(sse, self._chunks(event)))

@@ -22,6 +22,7 @@ def add_model_routes(router: APIRouter, catalog: Catalog) -> None:
         """One model's context length and capabilities."""
         return json_response(catalog.card(catalog.find(model)))
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health", tags=["Models"], response_model=Health)
     async def health() -> Response:
         """200 while every model can serve, and 503 otherwise."""

@@ -14,7 +14,7 @@ from logprobe.openai_layer.pipeline.delivery import Delivery
 from logprobe.openai_layer.pipeline.image_urls import read_images
 from logprobe.openai_layer.pipeline.planning import plan_chat
 from logprobe.openai_layer.pipeline.render_responses import ResponsesRenderer
-from logprobe.openai_layer.schemas.parsing import parse
+from logprobe.openai_layer.schemas.parsing import parse, prepare
 from logprobe.openai_layer.schemas.responses_request import LOGPROBS, ResponsesRequest
 
 _EXAMPLES: dict[str, Json] = {
@@ -37,11 +37,12 @@ def add_responses_routes(router: APIRouter, catalog: Catalog) -> None:
     async def responses(request: Request) -> Response:
         """Replies to `input`. Nothing is stored, so each request brings the whole conversation."""
         body = await parse(request, ResponsesRequest, catalog.settings)
-        model, chat = catalog.find(body.model), body.as_chat()
+        model, chat = catalog.find(body.model), await prepare(request, body.as_chat)
         try:
-            plan = plan_chat(chat, model, await read_images(chat.messages, model))
+            files = await read_images(chat.messages, model)
+            plan = await prepare(request, plan_chat, chat, model, files)
         except LogprobeError as error:
-            error.param = error.param and body.own_name(error.param)
+            error.param = error.param and await prepare(request, body.own_name, error.param)
             raise
         names = {field: body.own_name(name) for field, name in plan.names.items()}
         return Delivery(ResponsesRenderer(body, chat, replace(plan, names=names)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
@@ -14,13 +14,14 @@ from logprobe.contract import (
     Tokenizer,
     UnsupportedError,
 )
+from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import json_response, renaming
 from logprobe.openai_layer.openapi import request_body
 from logprobe.openai_layer.pipeline.entries import spell
 from logprobe.openai_layer.pipeline.image_urls import read_images
-from logprobe.openai_layer.pipeline.rendering import token_list
-from logprobe.openai_layer.schemas.parsing import parse
+from logprobe.openai_layer.pipeline.rendering import written
+from logprobe.openai_layer.schemas.parsing import parse, prepare
 from logprobe.openai_layer.schemas.replies import Detokenized, Tokenized, TokenizerInfo
 from logprobe.openai_layer.schemas.requests import DetokenizeRequest, TokenizeRequest
 
@@ -44,22 +45,11 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
         """The ids that the model would see for a `prompt` or for `messages`."""
         body = await parse(request, TokenizeRequest, catalog.settings)
         model = catalog.find(body.model)
-        backend, prompt = model.backend, body.context(await read_images(body.messages, model))
+        prompt = await prepare(request, body.context, await read_images(body.messages, model))
         with renaming({"prompt": "messages"} if isinstance(prompt, ChatPrompt) else {}):
-            backend.capabilities.check(Job(prompt=prompt))
-            ids = token_list(await backend.tokenize(prompt))
-        spellings = None
-        if body.return_token_strs:
-            pieces = _tokenizer(backend, "return_token_strs").pieces
-            spellings = [spell(pieces[token]) for token in ids]
-        return json_response(
-            {
-                "count": len(ids),
-                "max_model_len": backend.capabilities.context_length,
-                "tokens": ids,
-                "token_strs": spellings,
-            }
-        )
+            model.backend.capabilities.check(Job(prompt=prompt))
+            ids = await model.backend.tokenize(prompt)
+        return await prepare(request, _tokenized, ids, model.backend, body.return_token_strs)
 
     @router.post(
         "/detokenize",
@@ -73,8 +63,8 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
         backend = catalog.find(body.model).backend
         tokenizer = _tokenizer(backend, "model")
         vocabulary = replace(backend.capabilities, vocab_size=len(tokenizer.pieces))
-        vocabulary.check_ids(body.tokens, "tokens")
-        return json_response({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+        await prepare(request, vocabulary.check_ids, body.tokens, "tokens")
+        return json_response({"prompt": await in_thread(tokenizer.decode, body.tokens)})
 
     @router.get("/tokenizer_info", tags=["Tokenizer"], response_model=TokenizerInfo)
     async def tokenizer_info(model: str | None = None) -> Response:
@@ -88,6 +78,21 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
                 "model_max_length": backend.capabilities.context_length,
             }
         )
+
+
+def _tokenized(ids: Sequence[int], backend: Backend, spelled: bool) -> Response:
+    spellings = None
+    if spelled:
+        pieces = _tokenizer(backend, "return_token_strs").pieces
+        spellings = written(spell(pieces[token]) for token in ids)
+    return json_response(
+        {
+            "count": len(ids),
+            "max_model_len": backend.capabilities.context_length,
+            "tokens": written(map(int, ids)),
+            "token_strs": spellings,
+        }
+    )
 
 
 def _tokenizer(backend: Backend, param: str) -> Tokenizer:

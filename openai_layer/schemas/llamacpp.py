@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from logprobe.openai_layer.errors import Json
 from logprobe.openai_layer.schemas.replies import Reply
-from logprobe.openai_layer.schemas.requests import Alternatives, CompletionRequest
+from logprobe.openai_layer.schemas.requests import Alternatives, Biases, CompletionRequest
 from logprobe.openai_layer.schemas.strict import Neutral, fault
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
@@ -97,9 +97,7 @@ class LlamaRequest(CompletionRequest):
     """Another name of `n`."""
     repeat_penalty: Annotated[float, Field(gt=0.0)] = 1.0
     """Another name of `repetition_penalty`, which covers the whole prompt and reply."""
-    logit_bias: Annotated[dict[str, float], BeforeValidator(_bias_map)] = Field(
-        default_factory=dict
-    )
+    logit_bias: Annotated[Biases, BeforeValidator(_bias_map)] = Field(default_factory=dict)
     """Token id to a bias from -100 to 100, as an object or as pairs. `false` means -100."""
     return_tokens: bool = False
     """Fill `tokens` with the new tokens' ids."""

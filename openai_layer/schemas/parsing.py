@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import orjson
 from fastapi import Request
@@ -13,11 +13,14 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from logprobe.contract import RequestError
-from logprobe.openai_layer.middleware.limits import check_body
+from logprobe.contract.threads import in_thread_if_large
+from logprobe.openai_layer.middleware.limits import check_body, check_values
 from logprobe.openai_layer.schemas.strict import FAULT, Strict
 from logprobe.openai_layer.settings import Settings
 
+P = ParamSpec("P")
 S = TypeVar("S", bound=Strict)
+T = TypeVar("T")
 
 _BOUNDS = {
     "greater_than": "below_min_value",
@@ -27,6 +30,7 @@ _BOUNDS = {
 _CODES = {
     "too_short": "empty_array",
     "too_long": "array_above_max_length",
+    "string_too_long": "string_above_max_length",
     "string_too_short": "string_below_min_length",
 }
 
@@ -34,12 +38,24 @@ _CODES = {
 async def parse(request: Request, schema: type[S], settings: Settings) -> S:
     """Reads the body as JSON whatever its Content-Type says, since `curl -d` calls it a form."""
     try:
-        # orjson refuses NaN, infinities, lone surrogates and runaway nesting.
-        data = orjson.loads((await request.body()).removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        body = await request.body()
     except ClientDisconnect:
         raise RequestError("The body was cut short.", code="invalid_json") from None
+    return await prepare(request, _parse, body, schema, settings)
+
+
+async def prepare(request: Request, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Does work that grows with the request's body, off the event loop if that is large."""
+    return await in_thread_if_large(len(await request.body()), work, *args, **kwargs)
+
+
+def _parse(body: bytes, schema: type[S], settings: Settings) -> S:
+    check_values(body, settings)
+    try:
+        # orjson refuses NaN, infinities, lone surrogates and runaway nesting.
+        data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_type")
     check_body(data, settings)
@@ -83,5 +99,5 @@ def _path(steps: Sequence[int | str | None]) -> str:
         if isinstance(step, int):
             path += f"[{step}]"
         elif step and not (step.startswith("<") and step.endswith(">")):
-            path += f".{step}" if path else step
+            path += f".{step[:100]}" if path else step[:100]
     return path

@@ -10,7 +10,13 @@ from logprobe.contract import Mode, Prompt, RequestError, TextPrompt, TokenPromp
 from logprobe.contract.likelihood.candidates import Normalize
 from logprobe.openai_layer.schemas.formats import ResponseFormat, StructuredOutputs
 from logprobe.openai_layer.schemas.messages import Files, Messages, TemplateOptions
-from logprobe.openai_layer.schemas.strict import Neutral, Strict, by_shape, string_or_array
+from logprobe.openai_layer.schemas.strict import (
+    Neutral,
+    Strict,
+    by_shape,
+    first_fault_only,
+    string_or_array,
+)
 from logprobe.openai_layer.schemas.tools import ChatToolChoice
 
 INT64_MAX = 2**63 - 1
@@ -28,9 +34,10 @@ TextOrIds = Annotated[
     Annotated[str, Tag("<string>")] | Annotated[PromptIds, Tag("<array>")],
     by_shape(string_or_array, "a string or an array of token ids"),
 ]
+Biases = Annotated[dict[str, float], first_fault_only(int, float)]
 StopString = Annotated[str, Field(min_length=1)]
 CacheSalt = Annotated[
-    Annotated[str, Field(min_length=1)] | None,
+    Annotated[str, Field(min_length=1, max_length=4096)] | None,
     Field(description="Share cached tokens only with requests that send the same salt."),
 ]
 
@@ -71,7 +78,7 @@ class SamplingFields(Strict):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(gt=0.0)] = 1.0
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: Biases = Field(default_factory=dict)
     """Token id to a bias from -100 to 100."""
     seed: Annotated[int, Field(ge=-INT64_MAX - 1, le=INT64_MAX)] | None = None
     """Choice j of a prompt is sampled with seed + j."""
@@ -85,7 +92,7 @@ class SamplingFields(Strict):
 class InertFields(Strict):
     """OpenAI's fields that cannot change a reply."""
 
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], first_fault_only(str)] | None = None
     prompt_cache_key: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
     prompt_cache_retention: str | None = None
@@ -121,7 +128,7 @@ class GenerationRequest(SamplingFields, ModelRequest):
         | Annotated[list[StopString], Field(max_length=64), Tag("<array>")],
         by_shape(string_or_array, "a string or an array of strings"),
     ] = Field(default_factory=list)
-    stop_token_ids: Ids = Field(default_factory=list)
+    stop_token_ids: Annotated[Ids, Field(max_length=16_384)] = Field(default_factory=list)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     stream: bool = False

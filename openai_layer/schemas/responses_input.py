@@ -97,8 +97,8 @@ class Thought(Strict):
 class ReasoningItem(Item):
     unsupported: ClassVar[Neutral] = {"encrypted_content": ("",)}
 
-    content: list[Thought] = Field(default_factory=list)
-    summary: list[Thought] = Field(default_factory=list)
+    content: list[Thought] = Field(default_factory=list, fail_fast=True)
+    summary: list[Thought] = Field(default_factory=list, fail_fast=True)
 
 
 class OtherItem(Strict):
@@ -141,7 +141,7 @@ def to_messages(items: Input) -> list[tuple[int, ChatMessage]]:
         last = turns[-1][1] if turns else {}
         goes_on = last.get("role") == fields["role"] == "assistant"
         if goes_on and isinstance(item, CallItem):
-            last["tool_calls"] = [*last.get("tool_calls", ()), *fields["tool_calls"]]
+            last.setdefault("tool_calls", []).extend(fields["tool_calls"])
         elif goes_on and last.keys() == {"role", "reasoning_content"} and "content" in fields:
             turns[-1] = (index, last | fields)
         else:

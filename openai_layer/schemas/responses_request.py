@@ -117,7 +117,7 @@ class ResponsesRequest(InertFields, SamplingFields, ModelRequest):
     instructions: str | None = None
     """A system message before the input."""
     max_output_tokens: Annotated[Count, Field(ge=1)] | None = None
-    include: list[str] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list, fail_fast=True)
     """`message.output_text.logprobs` asks for logprobs."""
     top_logprobs: Alternatives | None = None
     """Alternatives in each entry. Above 0, it asks for logprobs too."""

@@ -7,7 +7,14 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Discriminator, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 from rapidfuzz import fuzz, process
 
@@ -16,6 +23,7 @@ from logprobe.openai_layer.settings import Settings
 logger = logging.getLogger("logprobe")
 
 FAULT = "logprobe_fault"
+_MOST_LOGGED = 16
 
 Neutral = Mapping[str, tuple[object, ...]]
 
@@ -33,6 +41,16 @@ def by_shape(shape: Callable[[Any], str | None], expected: str) -> Discriminator
     return Discriminator(
         shape, custom_error_type="shape_type", custom_error_message=f"Input should be {expected}"
     )
+
+
+def first_fault_only(*kinds: type) -> BeforeValidator:
+    """For a map whose values are of `kinds`. pydantic would make an error for each bad one."""
+
+    def keep(value: Any) -> Any:
+        items = value.items() if isinstance(value, dict) else ()
+        return next(({key: item} for key, item in items if type(item) not in kinds), value)
+
+    return BeforeValidator(keep)
 
 
 def string_or_array(value: Any) -> str | None:
@@ -57,7 +75,7 @@ class Strict(BaseModel):
     def _sift(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
-        known, names = {}, _names(cls)
+        known, ignored, names = {}, [], _names(cls)
         for name, value in data.items():
             if value is None:
                 continue
@@ -68,9 +86,11 @@ class Strict(BaseModel):
                     message = f"This server does not support '{name}'."
                     raise fault(message, "unsupported_parameter", name)
             elif isinstance(info.context, Settings) and info.context.ignore_unknown_fields:
-                logger.warning("Ignoring the unknown field %.100r.", name)
+                ignored.append(name)
             else:
                 raise cls._unknown(name[:100])
+        for name in ignored[:_MOST_LOGGED]:
+            logger.warning("Ignoring the unknown field %.100r.", name)
         return known
 
     @classmethod

@@ -5,6 +5,7 @@ import pytest
 from support.wire import CHAT, COMPLETIONS, HELLO, Client, error_of, payloads
 
 SCORE = {"max_tokens": 0, "echo": True, "logprobs": 4}
+TEXT = {"type": "input_text", "text": "a"}
 LIKELIHOOD = "/v1/likelihood"
 
 
@@ -81,6 +82,23 @@ def nested(levels):
                 "chat_template_kwargs": nested(4 + more),
             },
             "chat_template_kwargs",
+        ),
+        (
+            "max_messages",
+            3,
+            CHAT,
+            lambda more: {"messages": HELLO * (3 + more), "max_tokens": 1},
+            "messages",
+        ),
+        (
+            "max_messages",
+            3,
+            "/v1/responses",
+            lambda more: {
+                "input": [{"role": "user", "content": [TEXT] * (2 + more)}],
+                "max_output_tokens": 1,
+            },
+            "input",
         ),
         (
             "max_body_mb",

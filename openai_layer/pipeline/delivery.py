@@ -9,12 +9,13 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from logprobe.contract import Event, Finished
+from logprobe.contract import Event, Finished, Generated
 from logprobe.contract.audit import audited
 from logprobe.contract.threads import in_thread, in_thread_if_large
 from logprobe.openai_layer.errors import envelope, error_response, renaming
 from logprobe.openai_layer.pipeline.planning import Plan
 from logprobe.openai_layer.pipeline.rendering import Renderer
+from logprobe.openai_layer.pipeline.special_text import SpecialText
 
 _SIZE_OF_A_VALUE = 8
 """Rendering a value takes about as long as reading this many bytes of a request."""
@@ -117,9 +118,13 @@ class Delivery(Deferred):
 
 
 async def _events(plan: Plan) -> AsyncGenerator[Event, None]:
+    tokenizer = plan.model.backend.tokenizer
+    special = SpecialText(tokenizer) if tokenizer and plan.skip_special_tokens else None
     with renaming(plan.names):
         async with aclosing(audited(plan.model.backend, plan.jobs)) as events:
             async for event in events:
+                if special and isinstance(event, Generated):
+                    event = special.removed_from(event)
                 yield event
 
 

@@ -49,6 +49,7 @@ class Plan:
     """The request's name for each contract field that it calls something else."""
     logprobs: Readout | None
     prompt_logprobs: Readout | None
+    skip_special_tokens: bool
 
 
 def plan_completion(request: CompletionRequest, model: Model, *, repeats: bool = False) -> Plan:
@@ -79,7 +80,12 @@ def plan_completion(request: CompletionRequest, model: Model, *, repeats: bool =
     if repeats or request.echo or request.return_token_ids:
         check_repeats(prompts, request.n, model.settings)
     return Plan(
-        model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
+        model=model,
+        jobs=jobs,
+        names=names,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        skip_special_tokens=request.skip_special_tokens,
     )
 
 
@@ -124,7 +130,12 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
         )
     jobs = _choices(first, [], request, model, names)
     return Plan(
-        model=model, jobs=jobs, names=names, logprobs=logprobs, prompt_logprobs=prompt_logprobs
+        model=model,
+        jobs=jobs,
+        names=names,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        skip_special_tokens=request.skip_special_tokens,
     )
 
 
@@ -240,6 +251,12 @@ def _choices(
     ):
         if needs_ids and not capabilities.token_ids:
             raise UnsupportedError("This model does not report token ids.", param=name)
+    if request.skip_special_tokens and model.backend.tokenizer is None:
+        message = "This model does not say which of its tokens are special."
+        raise UnsupportedError(message, param="skip_special_tokens")
+    if request.spaces_between_special_tokens and not request.skip_special_tokens:
+        message = "This server adds no spaces between special tokens."
+        raise UnsupportedError(message, param="spaces_between_special_tokens")
     with renaming(names):
         admit(model.backend, [job, *(Job(prompt=prompt) for prompt in others)])
     siblings = [_sibling(job, j) for j in range(request.n)]

@@ -114,7 +114,6 @@ class GenerationRequest(SamplingFields, ModelRequest):
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
         "json_schema": (),
-        "skip_special_tokens": (False,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
@@ -137,6 +136,10 @@ class GenerationRequest(SamplingFields, ModelRequest):
     """Score each prompt token, with this many alternatives. -1 is the whole vocabulary."""
     logprob_token_ids: Ids = Field(default_factory=list)
     """Report these tokens in every row, in place of the likeliest."""
+    skip_special_tokens: bool = False
+    """Leave control tokens that were sampled out of the text. They keep their entries."""
+    spaces_between_special_tokens: bool = False
+    """None are ever added, so this can be true only where special tokens are skipped."""
     return_token_ids: bool = False
     """Add `prompt_token_ids` and `token_ids`."""
     return_tokens_as_token_ids: bool = False

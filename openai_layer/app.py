@@ -62,6 +62,7 @@ def create_app(backends: Mapping[str, Backend], settings: Settings | None = None
         title="logprobe",
         summary="An OpenAI-compatible server whose log-probabilities are exact.",
         version=version("logprobe"),
+        docs_url=None,
         redoc_url=None,
         exception_handlers={404: no_such_route, 405: wrong_method},
     )

@@ -74,7 +74,7 @@ async def no_such_route(request: Request, _: Exception) -> Response:
 
 
 async def wrong_method(request: Request, error: Exception) -> Response:
-    """For the routes that FastAPI adds itself, such as /docs."""
+    """For the routes outside the router, such as /docs."""
     headers = error.headers if isinstance(error, HTTPException) else None
     return _not_allowed(request.scope, (headers or {}).get("Allow", "GET"))
 

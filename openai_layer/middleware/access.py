@@ -20,7 +20,7 @@ from logprobe.openai_layer.settings import Settings
 
 _log = logging.getLogger("logprobe.access")
 
-_OPEN_PATH = re.compile(r"/|/health|/page/[\w.-]+")
+_OPEN_PATH = re.compile(r"/|/docs|/health|/page/[\w.-]+")
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:=/+-]{1,128}")
 _CLIENT_LEFT = 499
 """nginx's status for a request that ended before it had one."""

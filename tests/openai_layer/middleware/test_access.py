@@ -16,11 +16,12 @@ def test_every_route_but_health_and_the_page_needs_the_key(toy):
     routes = [
         (verb, path) for path, verbs in client.app.openapi()["paths"].items() for verb in verbs
     ]
-    others = ["/docs", "/openapi.json", "/absent", "/health/x", "/page/%2e%2e/metrics"]
+    others = ["/openapi.json", "/absent", "/health/x", "/page/%2e%2e/metrics"]
     for verb, path in [*routes, *(("get", path) for path in others), ("post", "/health")]:
         if (verb, path) != ("get", "/health"):
             assert error_of(client.request(verb, path)) == (401, None, "invalid_api_key"), path
-    assert [client.get(path).status_code for path in ("/health", "/", "/page/api.js")] == [200] * 3
+    open_paths = ("/health", "/", "/docs", "/page/api.js")
+    assert {client.get(path).status_code for path in open_paths} == {200}
 
     def status(header):
         return client.post(COMPLETIONS, json=BODY, headers={"Authorization": header}).status_code

@@ -45,7 +45,7 @@ def test_the_sdk_gets_the_mean_of_a_plain_forward(url):
 
 
 def test_the_conformance_rule_passes(url):
-    assert [r.outcome for r in check(url, only=["embeddings"]).results] == [Outcome.PASS]
+    assert {r.outcome for r in check(url, only=["embeddings"]).results} == {Outcome.PASS}
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from logprobe.contract import (
     Rows,
     Task,
 )
+from logprobe.engine_local.outputs import publish
+from logprobe.engine_local.packing import wanted_slots
+from logprobe.engine_local.plan import Plan
 from logprobe.engine_local.reader import StepReader
-from logprobe.engine_local.runner import Runner, Step
+from logprobe.engine_local.runner import PackedRunner, Runner
 from logprobe.engine_local.scheduler import Scheduler
-from logprobe.engine_local.stream import Work
+from logprobe.engine_local.stream import Stream, make_streams
 
 _log = logging.getLogger("logprobe.engine")
 
@@ -48,6 +51,8 @@ class Engine:
         self._scheduler = Scheduler(runner)
         self._numbers = itertools.count()
         self._suspects: list[int] = []
+        self._ahead: StepReader | None = None
+        """A step that the device began before the last one's news were given."""
 
     @property
     def busy(self) -> bool:
@@ -62,10 +67,11 @@ class Engine:
 
     def add(self, tasks: Sequence[Task]) -> int:
         """Queues the tasks of one request, and gives the number that `step` will know it by."""
-        for task in tasks:
-            self._check(task)
         request = next(self._numbers)
-        self._scheduler.add(request, tasks)
+        streams = make_streams(request, tasks)
+        for stream in streams:
+            self._check(stream)
+        self._scheduler.add(request, streams)
         return request
 
     def cancel(self, request: int) -> None:
@@ -78,15 +84,35 @@ class Engine:
 
     def step(self) -> list[tuple[int, Output | LogprobeError]]:
         """Runs one forward, and gives its news by request. An error ends its request."""
-        step, works = self._scheduler.plan(self._suspects.pop() if self._suspects else None)
+        scheduler = self._scheduler
+        scheduler.drop_halted()
+        reader, self._ahead = self._ahead, None
+        if reader is None:
+            plan = scheduler.plan(self._suspects.pop() if self._suspects else None)
+        else:
+            plan = reader.plan
+        following = None
         try:
-            self._compute(step, works)
-        except Exception as error:
-            return [] if self.runner.shrink(error) else self._fail(works, error)
-        for segment in step.segments:
-            self._scheduler.tree.ready[segment.path[segment.start :]] = True
-        outputs = [(work.stream.request, self._advance(work)) for work in works]
-        return [(request, output) for request, output in outputs if output is not None]
+            reader = reader or self._start(plan)
+            if self.runner.overlaps and not self._suspects:
+                following = scheduler.plan_ahead(plan, reader.draw_order())
+            if following is not None:
+                # If this fails, the same work is planned again and then fails in the usual way.
+                with contextlib.suppress(Exception):
+                    self._ahead = self._start(following)
+            reader.wait()
+        except BaseException as error:
+            self._ahead = None
+            requests = scheduler.undo(plan, following)
+            if not isinstance(error, Exception):
+                raise
+            return [] if self.runner.shrink(error) else self._fail(requests, error)
+        self.tokens_computed += int(plan.computed.sum())
+        self.rows_computed += len(plan.step.wanted)
+        news: list[tuple[int, Output | LogprobeError]] = [*publish(scheduler, reader)]
+        if following is not None and self._ahead is None:
+            scheduler.undo(following)
+        return news
 
     def run(self, tasks: Sequence[Task]) -> list[Output]:
         """Serves one request on an idle engine, and gives each task's outputs as one."""
@@ -104,44 +130,55 @@ class Engine:
             self.cancel(request)
         return [join_outputs(outputs) for outputs in parts]
 
-    def _check(self, task: Task) -> None:
+    def _check(self, stream: Stream) -> None:
+        task = stream.task
         if not 1 <= task.score_from <= len(task.ids):
             raise RequestError(
                 "The prompt needs a token before any that is scored.", param="prompt"
             )
         if task.images:
             self.capabilities.check_images("prompt")
-        self.capabilities.check_ids((min(task.ids), max(task.ids)), "prompt")
+        if own := stream.ids[stream.shared :]:
+            self.capabilities.check_ids((min(own), max(own)), "prompt")
         if len(task.ids) + task.max_tokens > self.runner.context_length:
             raise ContextLengthError(
                 f"The model's context is {self.runner.context_length} tokens.", param="prompt"
             )
 
-    def _compute(self, step: Step, works: Sequence[Work]) -> None:
-        if not (step.segments or step.reads):
-            return
-        reader = StepReader(self.runner.arrays, self._scheduler.tree.rows, works)
-        rows = 0
-        for slots, logits in self.runner.run(step):
-            if logits.shape != (len(slots), self.runner.vocab_size):
-                raise ModelError(f"The model gave logits of the shape {tuple(logits.shape)}.")
-            reader.take(slots, logits)
-            rows += len(slots)
-        self.runner.arrays.get()
-        if rows != sum(len(read.positions) for read in step.reads):
-            raise ModelError("The model did not give the rows that it was asked for.")
-        self.rows_computed += rows
-        redone = self.runner.redone
-        for work in works if len(redone) else ():
-            own = np.isin(redone, work.stream.path)
-            work.computed = min(work.computed + int(own.sum()), len(work.stream.path))
+    def _start(self, plan: Plan) -> StepReader:
+        """Gives the device a step's work, without waiting for it."""
+        runner, arrays, step = self.runner, self.runner.arrays, plan.step
+        reader = StepReader(runner, self._scheduler.tree, self._scheduler.table, plan)
+        if step.batch is None and not len(step.wanted):
+            return reader
+        arrays.begin()
+        try:
+            if isinstance(runner, PackedRunner):
+                # Its chunks are known beforehand, so all that reading needs rides with the batch.
+                reader.expect(wanted_slots(step, runner.head_rows))
+            else:
+                arrays.send()
+            for slots, logits in runner.run(step):
+                reader.take(slots, logits)
+        finally:
+            arrays.send()
+        reader.fetch()
+        if len(runner.redone):
+            self._count_redone(plan)
+        return reader
+
+    def _count_redone(self, plan: Plan) -> None:
+        redone, table = self.runner.redone, self._scheduler.table
+        for index in plan.working.nonzero()[0].tolist():
+            path = table.path(plan.seats[index])
+            own = np.isin(redone, path)
+            plan.computed[index] = min(plan.computed[index] + own.sum(), len(path))
             redone = redone[~own]
 
     def _fail(
-        self, works: Sequence[Work], error: Exception
+        self, requests: list[int], error: Exception
     ) -> list[tuple[int, Output | LogprobeError]]:
-        requests = list(dict.fromkeys(work.stream.request for work in works))
-        if len(requests) > 1:
+        if len(requests) != 1:
             # Nothing of the step was published, so each can try alone: only the culprit fails.
             self._suspects = requests
             return []
@@ -152,63 +189,6 @@ class Engine:
             )
         self.cancel(requests[0])
         return [(requests[0], error)]
-
-    def _advance(self, work: Work) -> Output | None:
-        stream, task = work.stream, work.stream.task
-        self.tokens_computed += work.computed
-        stream.computed += work.computed
-        self._collect_prompt_rows(work)
-        if not work.ends_prompt:
-            return None
-        prompt_rows, cached = None, 0
-        if stream.generated == 0:
-            cached = max(0, len(task.ids) - stream.computed)
-            if task.prompt_logprobs is not None:
-                prompt_rows, stream.prompt_rows = Rows.join(stream.prompt_rows), []
-        ids, rows = self._next_token(work) if work.samples else ([], None)
-        stream.ids = np.append(stream.ids, np.array(ids, np.int64))
-        finish: Literal["stop", "length"] | None = None
-        if task.end_ids.intersection(ids):
-            finish = "stop"
-        elif stream.generated >= task.max_tokens:
-            finish = "length"
-        if finish:
-            self._scheduler.finish(stream)
-        return Output(
-            task=stream.index,
-            ids=ids,
-            rows=rows,
-            prompt_rows=prompt_rows,
-            cached_tokens=cached,
-            finish=finish,
-        )
-
-    def _collect_prompt_rows(self, work: Work) -> None:
-        stream, cache = work.stream, self._scheduler.tree.rows
-        first, until, readout = stream.next_row, work.rows_until, stream.task.prompt_logprobs
-        if readout is None or until == first:
-            return
-        if cache.serves(readout):
-            after = slice(first + 1, until + 1)
-            rows = cache.rows(
-                stream.path[first:until], stream.path[after], stream.ids[after], readout.k
-            )
-        else:
-            positions, parts = zip(*work.prompt_rows, strict=True)
-            rows = Rows.join(parts)[np.argsort(np.concatenate(positions))]
-        stream.prompt_rows.append(rows)
-        stream.next_row = until
-
-    def _next_token(self, work: Work) -> tuple[list[int], Rows | None]:
-        if work.token is not None:
-            return [work.token], work.token_row
-        cache, tip, readout = (
-            self._scheduler.tree.rows,
-            work.stream.path[-1:],
-            work.stream.task.logprobs,
-        )
-        row = cache.best(tip, 0 if readout is None else readout.k)
-        return row.ids.tolist(), None if readout is None else row
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -62,9 +62,8 @@ def pack(segments: Sequence[Segment]) -> Packed:
 
 def wanted_slots(step: Step, most: int) -> list[Ints]:
     """The slots whose rows are read, in even chunks of at most `most`."""
-    if not step.reads:
+    if not len(wanted := step.wanted):
         return []
-    wanted = np.concatenate([read.path[read.positions] for read in step.reads])
     return [wanted] if len(wanted) <= most else np.array_split(wanted, -(-len(wanted) // most))
 
 

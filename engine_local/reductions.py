@@ -1,91 +1,96 @@
-"""From rows over the whole vocabulary to the few numbers that are reported."""
+"""From rows over the whole vocabulary to the few numbers that are reported.
+
+A class here puts what it needs on the device when it is made, before the forward, and is then
+called on the rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from logprobe.contract import ZERO_PROBABILITY, ModelError, Readout, Rows
+from logprobe.contract import ZERO_PROBABILITY, Readout, Rows
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.arrays import Array, Arrays
 
 
-def normalize(arrays: Arrays, logits: Array) -> Array:
-    """Logits to logprobs, [n, vocab]. NaN logits raise."""
-    logprobs = arrays.log_softmax(logits)
-    if np.isnan(arrays.get(logprobs[:, 0])[0]).any():
-        raise ModelError("The model gave logits that are NaN or infinite.")
-    return logprobs
-
-
-def temper(arrays: Arrays, rows: Array, temperatures: Sequence[float]) -> Array:
+class Temper:
     """Logits, [n, vocab], to the logprobs at each row's temperature, where 0 counts as 1."""
-    if all(temperature in (0, 1) for temperature in temperatures):
-        return normalize(arrays, rows)
-    divisors = np.array([max(temperature or 1, 1e-30) for temperature in temperatures], np.float32)
-    # Shifting first keeps the best token at 0, however small the temperature is.
-    shifted = rows - arrays.xp.amax(rows, axis=-1, keepdims=True)
-    with np.errstate(over="ignore"):
-        return normalize(arrays, shifted / arrays.put(divisors)[:, None])
+
+    def __init__(self, arrays: Arrays, temperatures: Floats) -> None:
+        self._arrays = arrays
+        divisors = np.where(temperatures == 0, 1, temperatures).astype(np.float32)
+        self._divisors = None if (divisors == 1).all() else arrays.put(divisors[:, None])
+
+    def __call__(self, logits: Array) -> Array:
+        if self._divisors is not None:
+            # Shifting first keeps the best token at 0, however small the temperature is.
+            with np.errstate(over="ignore", invalid="ignore"):
+                shifted = logits - self._arrays.xp.amax(logits, axis=-1, keepdims=True)
+                logits = shifted / self._divisors
+        return self._arrays.log_softmax(logits)
 
 
-def top(arrays: Arrays, rows: Array, k: int) -> tuple[Ints, Floats]:
-    """The ids and values, each [n, k], of each row's k best: best first, ties by lower id."""
-    count = len(rows)
-    if k == 0:
-        return np.empty((count, 0), np.int64), np.empty((count, 0), np.float32)
-    ids, values = arrays.get(*arrays.best(rows, k))
-    return ids, _floor(values)
+class Reduction:
+    """Reports a token in each of some rows of a chunk, for any readout.
 
-
-def pick(arrays: Arrays, rows: Array, which: Ints, ids: Ints, best: Ints) -> tuple[Floats, Ints]:
-    """The value and rank of `ids[i]` in `rows[which[i]]`.
-
-    `best` is `top`'s ids for `rows`; a token among them needs no counting.
+    `rows` may repeat. `temperatures` go with them, and are equal where they do.
     """
-    values = _floor(arrays.get(rows[arrays.put(which), arrays.put(ids)])[0])
-    ranks = np.zeros(len(ids), np.int64)
-    found, places = np.nonzero(best[which] == ids[:, None])
-    ranks[found] = places + 1
-    if len(rest := np.flatnonzero(ranks == 0)):
-        ranks[rest] = arrays.get(
-            arrays.ranks(rows, arrays.put(which[rest]), arrays.put(ids[rest]))
-        )[0]
-    return values, ranks
 
+    def __init__(self, arrays: Arrays, readout: Readout, rows: Ints, temperatures: Floats) -> None:
+        self._arrays, self._readout = arrays, readout
+        self._temper = None
+        distinct, self._which = np.unique(rows, return_inverse=True)
+        if readout.logprobs_mode == "scaled_logprobs":
+            pairs = rows << 32 | temperatures.view(np.uint32)
+            _, firsts, self._which = np.unique(pairs, return_index=True, return_inverse=True)
+            distinct, self._temper = rows[firsts], Temper(arrays, temperatures[firsts])
+        self._count = len(distinct)
+        in_order = (distinct == np.arange(self._count)).all()
+        self._distinct = None if in_order else arrays.put(distinct)
+        self._which_there = arrays.put(self._which)
+        self._named = np.unique(np.array(readout.logprob_token_ids, np.int64))
+        if count := len(self._named):
+            places = np.arange(self._count).repeat(count), np.tile(self._named, self._count)
+            self._named_there = tuple(map(arrays.put, places))
 
-def read(arrays: Arrays, rows: Array, ids: Ints, readout: Readout) -> Rows:
-    """Reports `rows`, [n, vocab], whose actual tokens are `ids`."""
-    count = len(ids)
-    if readout.logprobs_mode != "raw_logprobs":
-        # Values below the floor are reported as equal, so they must also rank as equal.
-        rows = arrays.xp.clip(rows, ZERO_PROBABILITY, None)
-    named = np.unique(np.array(readout.logprob_token_ids, np.int64))
-    top_ids, top_values = top(arrays, rows, 0 if len(named) else readout.k)
-    values, ranks = pick(arrays, rows, np.arange(count), ids, top_ids)
-    if not len(named):
-        return Rows(ids, values, ranks, top_ids, top_values, first_ranks(count, readout.k))
-    which = np.repeat(np.arange(count), len(named))
-    named_values, named_ranks = (
-        column.reshape(count, -1)
-        for column in pick(arrays, rows, which, np.tile(named, count), top_ids)
-    )
-    order = np.argsort(named_ranks, axis=1)
-    return Rows(
-        ids,
-        values,
-        ranks,
-        named[order],
-        np.take_along_axis(named_values, order, axis=1).astype(np.float32),
-        np.take_along_axis(named_ranks, order, axis=1).astype(np.int64),
-    )
+    def __call__(self, logits: Array, logprobs: Array, ids: Array) -> list[Array]:
+        """What `rows` needs on the host. `logprobs` are the raw or the processed ones."""
+        arrays, readout, mode = self._arrays, self._readout, self._readout.logprobs_mode
+        rows = logits if mode in ("raw_logits", "scaled_logprobs") else logprobs
+        rows = rows[: self._count] if self._distinct is None else rows[self._distinct]
+        if self._temper is not None:
+            rows = self._temper(rows)
+        if mode != "raw_logprobs":
+            # Values below the floor are reported as equal, so they must also rank as equal.
+            rows = arrays.xp.clip(rows, ZERO_PROBABILITY, None)
+        found = [rows[self._which_there, ids], arrays.ranks(rows, self._which_there, ids)]
+        if len(self._named):
+            return [*found, rows[self._named_there], arrays.ranks(rows, *self._named_there)]
+        return [*found, *(arrays.best(rows, readout.k) if readout.k else ())]
+
+    def rows(self, ids: Ints, found: list[NDArray[Any]]) -> Rows:
+        values, ranks, *more = found
+        top_ids, top_values = np.empty((self._count, 0), np.int64), np.empty((self._count, 0), "f4")
+        top_ranks = first_ranks(len(ids), self._readout.k)
+        if len(self._named):
+            top_values, named_ranks = (column.reshape(self._count, -1) for column in more)
+            order = named_ranks.argsort(axis=1)
+            top_ids, top_values = self._named[order], np.take_along_axis(top_values, order, axis=1)
+            top_ranks = np.take_along_axis(named_ranks, order, axis=1)[self._which]
+        elif more:
+            top_ids, top_values = more
+        top_ids, top_values = top_ids[self._which], floor(top_values[self._which])
+        return Rows(ids, floor(values), ranks, top_ids, top_values, top_ranks)
 
 
 def first_ranks(count: int, k: int) -> Ints:
     """The ranks of a top-k list, [count, k]."""
-    return np.broadcast_to(np.arange(1, k + 1), (count, k))
+    ranks: Ints = np.ndarray((count, k), np.int64, np.arange(1, k + 1).tobytes(), strides=(0, 8))
+    return ranks
 
 
-def _floor(values: Floats) -> Floats:
-    return np.maximum(values, np.float32(ZERO_PROBABILITY))
+def floor(values: Floats) -> Floats:
+    return np.maximum(values, ZERO_PROBABILITY)

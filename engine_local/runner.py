@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +15,7 @@ from logprobe.contract.rows import Ints
 from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.arrays import Array, Arrays
 from logprobe.engine_local.packing import Packed, pack, wanted_slots
+from logprobe.engine_local.ragged import NONE
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +44,26 @@ class Read:
     cache_salt: str | None = None
 
 
-@dataclass(frozen=True)
 class Step:
-    """One forward. No node is in two segments, or in two reads; a read may be of an old node."""
+    """One forward. No node is in two reads, and a read may be of an old node.
 
-    segments: Sequence[Segment]
-    reads: Sequence[Read]
+    No node is in two segments either, unless the runner has `snapshots`. The engine plans a step
+    as `batch` and `wanted`, and makes the lists only for a runner that asks for them.
+    """
+
+    def __init__(self, segments: Sequence[Segment], reads: Sequence[Read]) -> None:
+        self.segments = segments
+        self.reads = reads
+
+    @cached_property
+    def batch(self) -> Packed | None:
+        """The segments as arrays, if there are any."""
+        return pack(self.segments) if self.segments else None
+
+    @cached_property
+    def wanted(self) -> Ints:
+        """The slots that are read."""
+        return np.concatenate([NONE, *(read.path[read.positions] for read in self.reads)])
 
 
 class Runner(ABC):
@@ -74,7 +91,7 @@ class Runner(ABC):
     """The device runs behind the host, and `forward` resolves negative `Packed.ids`."""
     most_streams: int | None = None
     """How many tasks may be under way at once, where the model keeps something for each."""
-    redone: Ints = np.empty(0, np.int64)
+    redone: Ints = NONE
     """The old nodes that the last `run` had to compute again, and that so were not cached."""
 
     @abstractmethod
@@ -109,8 +126,8 @@ class PackedRunner(Runner):
 
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:
         chunks = [(slots, self.arrays.put(slots)) for slots in wanted_slots(step, self.head_rows)]
-        if step.segments:
-            self.forward(pack(step.segments))
+        if step.batch is not None:
+            self.forward(step.batch)
         else:
             self.arrays.send()
         for slots, on_device in chunks:
@@ -129,10 +146,13 @@ class FunctionRunner(Runner):
         self.slots = max(context_length, 2**16)
 
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:
-        chunk = max(1, 2**22 // self.vocab_size)
-        for read in step.reads:
+        rows = self._rows(step.reads)
+        while chunk := list(islice(rows, max(1, 2**22 // self.vocab_size))):
+            slots, logits = zip(*chunk, strict=True)
+            yield np.array(slots), np.array(logits)
+
+    def _rows(self, reads: Sequence[Read]) -> Iterator[tuple[int, Array]]:
+        for read in reads:
             ids = read.ids.tolist()
-            for first in range(0, len(read.positions), chunk):
-                positions = read.positions[first : first + chunk]
-                rows = [self._logits(ids[: position + 1]) for position in positions.tolist()]
-                yield read.path[positions], np.array(rows, np.float32)
+            for position in read.positions.tolist():
+                yield read.path[position], np.array(self._logits(ids[: position + 1]), np.float32)

@@ -1,33 +1,32 @@
-"""Which streams hold slots, and what each step computes."""
+"""Which streams hold slots, and when they give them up."""
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from logprobe.contract import Task
-from logprobe.engine_local.row_cache import RowCache
-from logprobe.engine_local.runner import Read, Runner, Segment, Step
-from logprobe.engine_local.sampler import takes_best
-from logprobe.engine_local.stream import NO_SLOTS, Stream, Work
-from logprobe.engine_local.tree import PrefixTree, tree_keys
+from logprobe.contract.rows import Ints
+from logprobe.engine_local.plan import Plan
+from logprobe.engine_local.planner import Planner
+from logprobe.engine_local.runner import Runner
+from logprobe.engine_local.state_planner import most_generating
+from logprobe.engine_local.stream import Stream
+from logprobe.engine_local.table import Newcomer, StreamTable
+from logprobe.engine_local.tree import PrefixTree, root, tree_keys
 
 _STREAMS_PER_REQUEST = 256
 """Bounds the planning that one request adds to a step."""
-_ROWS_PER_TOKEN = 4
-"""Running the head alone on this many cached nodes counts as computing one token."""
-_CHUNKS_ALONE, _CHUNKS_IN_COMPANY = 2, 8
-"""One prompt takes at most a half of a step, since a newcomer must wait for the step to end, and
-an eighth beside a request that is itself that short, since its answer waits for the rest."""
+_is_halted = operator.attrgetter("task.halt.is_set")
 
 
 @dataclass(eq=False)
 class _Request:
     waiting: deque[Stream]
-    running: list[Stream] = field(default_factory=list)
+    running: int = 0
 
 
 class Scheduler:
@@ -39,27 +38,29 @@ class Scheduler:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.tree = PrefixTree(runner.slots, runner.vocab_size)
+        self.tree = PrefixTree(runner.slots, runner.vocab_size, runner.snapshots)
+        self.table = StreamTable(self.tree.rows)
+        self._planner = Planner(runner, self.tree, self.table)
         self._runner = runner
         self._requests: dict[int, _Request] = {}
         self._paused: dict[int, _Request] = {}
-        self._admitted: dict[Stream, None] = {}  # oldest first
-        self._claimed = np.zeros(runner.slots, bool)  # by a segment of the step being planned
-        self._read = np.zeros(runner.slots, bool)  # by a read of the step being planned
+        self._waiting = 0
+        self._may_admit = False
+        """A stream or room has come since the last try."""
 
     def __bool__(self) -> bool:
         return bool(self._requests)
 
-    def add(self, request: int, tasks: Sequence[Task]) -> None:
-        streams = deque(Stream(request, index, task) for index, task in enumerate(tasks))
+    def add(self, request: int, streams: Sequence[Stream]) -> None:
         if streams:
-            self._requests[request] = _Request(streams)
+            self._requests[request] = _Request(deque(streams))
+            self._waiting += len(streams)
+            self._may_admit = True
 
     def gauges(self) -> dict[str, int]:
-        requests = (*self._requests.values(), *self._paused.values())
         return {
-            "choices_running": len(self._admitted),
-            "choices_waiting": sum(len(request.waiting) for request in requests),
+            "choices_running": len(self.table.seats),
+            "choices_waiting": self._waiting,
             "cache_slots": self.tree.slots,
             "cache_slots_pinned": self.tree.pinned,
         }
@@ -67,145 +68,144 @@ class Scheduler:
     def pause(self, request: int, paused: bool) -> None:
         """A paused request holds no slots. It goes on later from what the cache has kept."""
         if paused and request in self._requests:
-            for stream in self._requests[request].running[::-1]:
-                self._unseat(stream)
+            self._unseat(self._seats_of(request))
             self._paused[request] = self._requests.pop(request)
         elif not paused and request in self._paused:
             self._requests[request] = self._paused.pop(request)
+            self._may_admit = True
 
     def cancel(self, request: int) -> None:
-        self._paused.pop(request, None)
         if request in self._requests:
-            for stream in list(self._requests[request].running):
-                self._release(stream)
-            del self._requests[request]
+            self._release(self._seats_of(request))
+        if dropped := self._paused.pop(request, None) or self._requests.pop(request, None):
+            self._waiting -= len(dropped.waiting)
 
-    def finish(self, stream: Stream) -> None:
-        self._release(stream)
-        request = self._requests[stream.request]
-        if not (request.running or request.waiting):
-            del self._requests[stream.request]
+    def finish(self, seats: Ints) -> None:
+        requests = set(self.table.request[seats].tolist())
+        self._release(seats)
+        for number in requests:
+            if not (self._requests[number].running or self._requests[number].waiting):
+                del self._requests[number]
 
-    def plan(self, only: int | None = None) -> tuple[Step, list[Work]]:
+    def drop_halted(self) -> None:
+        seats = self.table.seats
+        if any(halted := list(map(_is_halted, self.table.stream[seats].tolist()))):
+            self.finish(seats[halted])
+
+    def plan(self, only: int | None = None) -> Plan:
         """The next step, of all requests or of `only` one."""
         self._seat_new_tokens()
-        self._admit()
-        requests = [r for key, r in self._requests.items() if r.running and only in (None, key)]
-        # Each request gets an equal share of the step; what a small one leaves goes to the rest.
-        backlogs = {request: self._backlog(request) for request in requests}
-        requests.sort(key=backlogs.__getitem__)
-        segments: list[Segment] = []
-        reads: list[Read] = []
-        works: list[Work] = []
-        budget = self._runner.step_tokens
-        chunk = -(-budget // _CHUNKS_IN_COMPANY)
-        if len(requests) < 2 or backlogs[requests[0]] > chunk:
-            chunk = -(-budget // _CHUNKS_ALONE)
-        for place, request in enumerate(requests):
-            left = share = max(0, -(-budget // (len(requests) - place)))
-            for stream in request.running:
-                left -= self._add_work(stream, min(max(left, 0), chunk), segments, reads, works)
-            budget -= share - left
-        for segment in segments:
-            self._claimed[segment.path[segment.start :]] = False
-        for read in reads:
-            self._read[read.path[read.positions]] = False
-        return Step(segments, reads), works
+        if self._may_admit:
+            self._admit()
+        return self._planner.plan(self.table.seats if only is None else self._seats_of(only))
 
-    def _add_work(
-        self,
-        stream: Stream,
-        budget: int,
-        segments: list[Segment],
-        reads: list[Read],
-        works: list[Work],
-    ) -> int:
-        """Gives the work's cost, in tokens."""
-        path, ids, rows = stream.path, stream.ids, self.tree.rows
-        # Ancestors are computed before their descendants, so the covered nodes are a prefix.
-        start = int(np.count_nonzero(self.tree.ready[path] | self._claimed[path]))
-        decoding = stream.generated > 0 and start >= len(path) - 1
-        whole = decoding or (budget > 0 and not self._runner.reuses_prefixes)
-        end = len(path) if whole else min(len(path), start + budget)
-        images = stream.task.images
-        if end > start and any(image.start < end and start < image.end for image in images):
-            # A token of an image may see those after it, so none can wait for a later step.
-            end = max(end, images[-1].end)
+    def plan_ahead(self, running: Plan, draw_order: Ints) -> Plan | None:
+        """The step after `running`, where that can only be one more token for the same streams.
 
-        until = max(stream.next_row, min(end, stream.last_row))
-        uncached = paid = np.arange(stream.next_row, until)
-        readout = stream.task.prompt_logprobs
-        if len(uncached) and readout is not None and rows.serves(readout):
-            uncached = uncached[~rows.knows(path[uncached], path[uncached + 1], ids[uncached + 1])]
-            paid = uncached[~self._read[path[uncached]]]  # a sibling pays for the others
-        if len(paid) > (most := max(budget * _ROWS_PER_TOKEN, end - start)):
-            until, paid = int(paid[most]), paid[:most]
-            uncached = uncached[uncached < until]
+        `draw_order` is where the token of each of its draws lies on the device.
+        """
+        table, tree = self.table, self.tree
+        seats, generated = running.seats[running.ending], running.generated + 1
+        alive = table.running[seats]
+        goes_on = alive & (generated < table.max_tokens[seats])
+        chosen = goes_on[running.draws]
+        ahead = running.draws[chosen]
+        if (
+            not 0 < len(ahead) == np.count_nonzero(goes_on)
+            or np.count_nonzero(alive) < len(table.seats)
+            or (self._may_admit and any(request.waiting for request in self._requests.values()))
+            or tree.pinned + len(ahead) > tree.slots
+            or table.needs_reply[seats[ahead]].any()
+            or (tree.snapshots and (tree.snapshots.at[running.tips[ahead]] < 0).any())
+        ):
+            return None
+        self._may_admit = False
+        table.append(seats[ahead], tree.advance_blind(running.tips[ahead]))
+        return self._planner.plan_ahead(seats[ahead], draw_order[chosen], generated[ahead])
 
-        ends_prompt = end == len(path) and until == stream.last_row
-        if end == start and until == stream.next_row and not ends_prompt:
-            return 0
-        computed = end - start
-        if computed:
-            shown = tuple(image for image in images if image.end <= end)
-            segments.append(Segment(path[:end], ids[:end], start, shown, stream.task.cache_salt))
-            self._claimed[path[start:end]] = True
-            if not (decoding or self._runner.reuses_prefixes):
-                computed = end
-        work = Work(stream, computed, until, uncached, ends_prompt)
+    def undo(self, plan: Plan, following: Plan | None = None) -> list[int]:
+        """Takes back what planning did for steps that failed. Gives the requests of `plan`."""
+        table = self.table
+        seats = plan.seats[plan.working & table.running[plan.seats]]
+        requests = list(dict.fromkeys(table.request[seats].tolist()))
+        for failed in filter(None, (plan, following)):
+            if self.tree.snapshots and (batch := failed.step.batch) is not None:
+                self.tree.snapshots.drop(batch.state_to[batch.state_to >= 0])
+        if plan.ahead or following:
+            self._unseat(table.seats)  # their paths end in nodes that will never be computed
+        return requests
 
-        wanted = uncached
-        if work.samples and not (samples_from_cache(stream, rows) and rows.has_top(path[-1])):
-            wanted = np.append(wanted, len(path) - 1)
-        if len(wanted := wanted[~self._read[path[wanted]]]):
-            reads.append(Read(path, ids, wanted, stream.task.cache_salt))
-            self._read[path[wanted]] = True
-        works.append(work)
-        return max(computed, len(paid) // _ROWS_PER_TOKEN)
-
-    def _backlog(self, request: _Request) -> int:
-        return sum(
-            int(np.count_nonzero(~self.tree.ready[stream.path])) for stream in request.running
-        )
+    def _seats_of(self, request: int) -> Ints:
+        return self.table.seats[self.table.request[self.table.seats] == request]
 
     def _seat_new_tokens(self) -> None:
-        for stream in list(self._admitted):
-            if stream in self._admitted and stream.task.halt.is_set:
-                self.finish(stream)
-            while stream in self._admitted and len(stream.path) < len(stream.ids):
-                path = self.tree.extend(stream.path, stream.ids[len(stream.path) :].tolist())
-                if path is not None:
-                    stream.path = path
-                else:
-                    self._unseat(next(reversed(self._admitted)))
+        table, tree = self.table, self.tree
+        while True:
+            seats = table.seats
+            seats = seats[table.length[seats] < table.prompt[seats] + table.generated[seats]]
+            if tree.pinned + len(seats) <= tree.slots:
+                break
+            self._unseat(table.seats[-1:])
+        if len(seats):
+            ends = table.base[seats] + table.length[seats]
+            table.append(seats, tree.advance(table.paths[ends - 1], table.ids[ends]))
 
     def _admit(self) -> None:
-        for request in sorted(self._requests.values(), key=lambda request: len(request.running)):
-            while request.waiting and len(request.running) < _STREAMS_PER_REQUEST:
-                if len(self._admitted) == self._runner.most_streams:
-                    return
+        self._may_admit = False
+        table, newcomers = self.table, []
+        generating = np.inf
+        if self._runner.snapshots:
+            generating = most_generating(self._runner.snapshots)
+            generating -= np.count_nonzero(table.max_tokens[table.seats] > 1)
+        queues = [request for request in self._requests.values() if request.waiting]
+        for request in sorted(queues, key=lambda request: request.running):
+            path: list[int] = []
+            follows = -1
+            while request.waiting and request.running < _STREAMS_PER_REQUEST:
                 stream = request.waiting[0]
-                keys = tree_keys(stream.ids, stream.task.images)
-                # One spare slot for each running stream, or the newcomer would be the next to go.
-                path = self.tree.extend(NO_SLOTS, keys, len(self._admitted), stream.task.cache_salt)
-                if path is None:
-                    return  # nobody overtakes, so a long prompt cannot starve
-                stream.path = path
-                request.running.append(request.waiting.popleft())
-                self._admitted[stream] = None
+                if stream.task.max_tokens > 1 and generating <= 0:
+                    break
+                del path[stream.shared if stream.index == follows else 0 :]
+                newcomer = self._pin(stream, path, len(table.seats) + len(newcomers))
+                if newcomer is None:
+                    # Nobody overtakes, so a long prompt cannot starve.
+                    return self._seat(newcomers)
+                newcomers.append(newcomer)
+                request.waiting.popleft()
+                request.running += 1
+                generating -= stream.task.max_tokens > 1
+                follows = stream.index + 1
+        return self._seat(newcomers)
 
-    def _unseat(self, stream: Stream) -> None:
-        self._release(stream)
-        self._requests[stream.request].waiting.appendleft(stream)
+    def _pin(self, stream: Stream, path: list[int], running: int) -> Newcomer | None:
+        """Continues `path`, which is the part of the stream's own that a sibling has pinned."""
+        if running == self._runner.most_streams:
+            return None
+        task, shared = stream.task, len(path)
+        ids = [*stream.ids[shared:], *stream.reply]
+        keys = tree_keys(ids, task.images) if task.images else ids
+        # One spare slot for each running stream, or the newcomer would be the next to go.
+        slots = self.tree.attach(path[-1] if path else root(task.cache_salt), keys, running)
+        if slots is None:
+            return None
+        path += slots
+        return Newcomer(stream, shared, slots, ids, self.tree.count_ready(path))
 
-    def _release(self, stream: Stream) -> None:
-        self.tree.release(stream.path)
-        stream.path = NO_SLOTS
-        self._requests[stream.request].running.remove(stream)
-        del self._admitted[stream]
+    def _seat(self, newcomers: Sequence[Newcomer]) -> None:
+        if newcomers:
+            self.table.seat(newcomers)
+            self._waiting -= len(newcomers)
 
+    def _unseat(self, seats: Ints) -> None:
+        for seat in seats[::-1].tolist():
+            stream = self.table.save(seat)
+            self._requests[stream.request].waiting.appendleft(stream)
+        self._waiting += len(seats)
+        self._release(seats)
 
-def samples_from_cache(stream: Stream, rows: RowCache) -> bool:
-    """Whether the stream's next token, and all that is reported of it, is in a reduced row."""
-    readout = stream.task.logprobs
-    return takes_best(stream.task, stream.generated) and (readout is None or rows.serves(readout))
+    def _release(self, seats: Ints) -> None:
+        for request in self.table.request[seats].tolist():
+            self._requests[request].running -= 1
+        self.tree.release(self.table.tips(seats))
+        self.table.vacate(seats)
+        self._may_admit = True

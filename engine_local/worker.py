@@ -78,7 +78,8 @@ class EngineModel(TokenModel):
                     if output.finish:
                         unfinished.discard(output.task)
                     yield output
-                unfinished = {index for index in unfinished if not tasks[index].halt.is_set}
+                if all(tasks[index].halt.is_set for index in unfinished):
+                    break
         finally:
             with self._lock:
                 self._waiting.discard(caller)

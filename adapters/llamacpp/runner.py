@@ -13,6 +13,7 @@ from logprobe.contract import ModelError
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.budget import CacheSize
+from logprobe.engine_local.packing import not_finite
 from logprobe.engine_local.runner import Runner, Step
 
 _CHUNK_BYTES = 2**22
@@ -50,7 +51,7 @@ class LlamaCppRunner(Runner):
             # What the cells hold is unknown, and a NaN in one spreads even through the mask.
             self._sequences.clear()
         self._interrupted = True
-        unread = {slot for read in step.reads for slot in read.path[read.positions].tolist()}
+        unread = set(step.wanted.tolist())
         computed: set[int] = set()
         began, width = self._sequences.clock, self._width
         branches = plan_branches(step, unread, self._sequences.longest_prefix)
@@ -85,6 +86,8 @@ class LlamaCppRunner(Runner):
         try:
             for batch in _batches(entries, self._context.batch_tokens):
                 logits = self._decode(entries[batch])
+                if np.isnan(logits[:, 0]).any():
+                    raise not_finite()  # here, so that the next step clears the cells
                 pairs = zip(slots[batch], entries[batch], strict=True)
                 read = [slot for slot, entry in pairs if entry.wants_logits]
                 unread.difference_update(read)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.budget import CacheSize
-from logprobe.engine_local.packing import Packed, not_finite, pack, wanted_slots
+from logprobe.engine_local.packing import Packed, wanted_slots
 from logprobe.engine_local.pytorch.arrays import arrays_for
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.runner import Runner, Segment, Step
@@ -47,8 +47,8 @@ class HiddenRunner(Runner):
         """The head's input, [n, hidden], for the segments' new nodes, which `batch` holds."""
 
     def run(self, step: Step) -> Iterator[tuple[Ints, Tensor]]:
-        if step.segments:
-            self._compute(step.segments)
+        if step.batch is not None:
+            self._compute(step.segments, step.batch)
         for slots in wanted_slots(step, self.head_rows):
             yield slots, self._logits(slots)
 
@@ -67,10 +67,9 @@ class HiddenRunner(Runner):
         return True
 
     @torch.inference_mode()
-    def _compute(self, segments: Sequence[Segment]) -> None:
-        hidden = self.forward(segments, batch := pack(segments))
-        if not hidden.isfinite().all():
-            raise not_finite()
+    def _compute(self, segments: Sequence[Segment], batch: Packed) -> None:
+        hidden = self.forward(segments, batch)
+        self.arrays.require(hidden.isfinite().all())
         self._hidden[self.arrays.put(batch.slots)] = hidden
 
     @torch.inference_mode()

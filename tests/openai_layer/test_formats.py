@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
-from logprobe.engine_local import FunctionRunner, reader
+from logprobe.engine_local import FunctionRunner
+from logprobe.engine_local.arrays import Arrays
 from support.schemas import SCHEMAS, json_schema
 from support.speakers import speaking
 from support.toy import END, PIECES, toy_backend, toy_logprobs
@@ -100,7 +101,7 @@ def test_a_model_s_own_json_is_left_as_it_is():
 def test_a_step_that_is_run_again_keeps_its_place_in_the_grammar(monkeypatch):
     backend, body = toy_backend(), {"prompt": "Hello", "seed": 5, "max_tokens": 30}
     body["structured_outputs"] = {"regex": "[a-c]{3}-[0-9]{3}-[x-z]{3}"}
-    draw, calls = reader.draw, iter(range(1000))
+    draw, calls = Arrays.draw, iter(range(1000))
 
     def flaky(*arguments):
         if next(calls) % 2 == 0:
@@ -109,7 +110,7 @@ def test_a_step_that_is_run_again_keeps_its_place_in_the_grammar(monkeypatch):
 
     with Client(backend) as client:
         calm = client.choice(COMPLETIONS, **body)
-        monkeypatch.setattr(reader, "draw", flaky)
+        monkeypatch.setattr(Arrays, "draw", flaky)
         monkeypatch.setattr(FunctionRunner, "shrink", lambda self, error: True)
         assert client.choice(COMPLETIONS, **body) == calm
     assert next(calls) > 20

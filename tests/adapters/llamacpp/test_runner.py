@@ -139,7 +139,7 @@ def test_siblings_compute_each_distinct_token_once_in_one_batch(load, plain, bat
     engine, stem = load(tiny_gguf()).model.engine, tokens(50, 1)
     batches.clear()
     served(engine, plain, [score([*stem, 10 + i // 5, 20 + i % 5]) for i in range(30)])
-    assert [len(batch) for batch in batches] == [50 + 6 + 30]
+    assert [len(batch) for batch in batches] == [50 + 6]  # a last token needs only its parent
 
 
 def test_a_repeat_costs_nothing_and_a_new_branch_one_token_more(load, plain, batches):
@@ -150,7 +150,7 @@ def test_a_repeat_costs_nothing_and_a_new_branch_one_token_more(load, plain, bat
     assert (batches, again.cached_tokens) == ([], 300)
     unlikely = int(plain(stem[:200])[-1].argmin())
     (branch,) = served(engine, plain, [score([*stem[:200], unlikely, 7])])
-    assert (sum(map(len, batches)), branch.cached_tokens) == (3, 199)
+    assert (sum(map(len, batches)), branch.cached_tokens) == (2, 199)
 
 
 def test_rows_that_are_computed_again_do_not_count_as_cached(load, plain):

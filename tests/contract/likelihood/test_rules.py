@@ -144,7 +144,7 @@ def test_the_context_is_computed_once_and_none_of_its_rows(serve):
     client = serve(backend := toy_backend())
     body = {"prompt": "x" * 100, "candidates": [f"{i:03}" for i in range(300)]}
     first, second = ask(client, **body), ask(client, **body)
-    assert backend.model.engine.tokens_computed == 100 + 3 + 30 + 300
+    assert backend.model.engine.tokens_computed == 100 + 3 + 30
     assert backend.model.engine.rows_computed <= 2 * (1 + 3 + 30)
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in (first, second)] == [
         0,

@@ -95,11 +95,10 @@ class TokenBackend(Backend):
         for index, job in enumerate(jobs):
             stop_if_abandoned()
             previous = jobs[index - 1]
-            if not (index and job.prompt is previous.prompt and job.echo == previous.echo):
+            if not (index and _alike(job, previous)):
                 encoded = self._encode(job)
                 self._reply_limit(job, len(encoded.ids))  # before any work on a prompt too long
                 offsets = self._encoder.offsets(job.prompt, encoded) if job.echo else []
-            if not (index and _alike(job, previous)):
                 shape = self._shaper.shape(job, encoded.ids)
             started = Started(
                 job=index,
@@ -118,7 +117,7 @@ class TokenBackend(Backend):
         if only_an_end and isinstance(prompt, TokenPrompt) and not prompt.images:
             return Encoded(list(prompt.ids))  # spelling a context for each candidate is slow
         with tokenizing_for(self.capabilities.context_length):
-            return self._encoder.encode(prompt)
+            return self._encoder.encode(prompt, continued=job.max_tokens != 0)
 
     def _task(self, job: Job, encoded: Encoded, shape: Shape) -> Task:
         own_ends = frozenset() if job.sampling.ignore_eos else self.tokenizer.end_ids

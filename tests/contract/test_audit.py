@@ -5,8 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from logprobe.contract import Backend, Finished
+from logprobe.cli import score
+from logprobe.cli.main import app
+from logprobe.contract import Backend, Finished, ModelError
+from logprobe.scoring import Scorer
 from support.toy import toy_backend
 from support.wire import CHAT, COMPLETIONS, HELLO, Client
 
@@ -57,6 +61,21 @@ def test_every_route(toy, fault):
             assert client.refusal(route, **body) == (500, None, "model_error"), route
         else:
             assert client.post(route, json=body).status_code == 200, route
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_scorer_and_its_command(toy, fault, tmp_path, monkeypatch):
+    backend = Faulty(toy, FAULTS[fault])
+    with Scorer(backend) as scorer:
+        with pytest.raises(ModelError, match="backend sent"):
+            scorer.score("abc")
+        with pytest.raises(ModelError, match="backend sent"):
+            scorer.rank("abc", ["de", "fg"])
+    monkeypatch.setattr(score, "prepare", lambda *_: lambda: backend)
+    (path := tmp_path / "in.txt").write_text("abc\n")
+    for flags in ([], ["--labels", "de,fg"]):
+        result = CliRunner().invoke(app, ["score", "toy", str(path), *flags])
+        assert result.exit_code == 3 and "backend sent" in result.output
 
 
 def test_logits_may_be_positive(toy):

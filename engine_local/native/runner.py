@@ -45,6 +45,7 @@ class CpuRunner(PackedRunner):
         self.arrays: NativeArrays = NativeArrays(library, threads)
         size = budget.cache_size(4 * model.numbers_per_slot, 4 * model.numbers_per_snapshot)
         self.context_length, self.slots = size.context_length, size.slots
+        self._cache_slots = size.slots
         self.snapshots = size.snapshots
         self.vocab_size = model.vocab_size
         self.head_rows = max(_LEAST_HEAD_ROWS, _LOGITS_BYTES // (4 * self.vocab_size))
@@ -58,7 +59,7 @@ class CpuRunner(PackedRunner):
         kind = constant("SOFT_CAP" if model.softcap else "IDENTITY")
         self._cap = structure("Activation", kind=kind, limit=model.softcap or 0)
 
-        self._cache = reserve(self.slots * self._program.slot_size + _OVERREAD)
+        self._cache = reserve(size.slots * self._program.slot_size + _OVERREAD)
         self._hidden = self._table(hidden)
         self._states = reserve(self.snapshots * self._program.snapshot_size, huge_pages=True)
         self._scratch = reserve(self.step_tokens * self._program.scratch_size, huge_pages=True)
@@ -81,7 +82,7 @@ class CpuRunner(PackedRunner):
             scratch=self._scratch,
             cache=self._cache,
             snapshots=self._states,
-            cache_slots=self.slots,
+            cache_slots=self._cache_slots,
             snapshot_size=self._program.snapshot_size,
         )
         self._program.run(self.arrays.threads, step)
@@ -100,8 +101,9 @@ class CpuRunner(PackedRunner):
 
     def _table(self, table: Table) -> Floats:
         """[heads, slots, size]"""
-        numbers = self._cache[table.start * self.slots :][: table.heads * self.slots * table.size]
-        return numbers.reshape(table.heads, self.slots, table.size)
+        slots = self._cache_slots
+        numbers = self._cache[table.start * slots :][: table.heads * slots * table.size]
+        return numbers.reshape(table.heads, slots, table.size)
 
     def _touch(self) -> None:
         """A page's first use is slow, above all in a virtual machine, so load pays for some."""

@@ -23,10 +23,13 @@ from anyio.from_thread import start_blocking_portal
 
 from logprobe.adapters import load_backend
 from logprobe.contract.likelihood.seams import shared_length
-from logprobe.scoring.files.label_lists import read_labels
+from logprobe.scoring.files.destination import Destination
+from logprobe.scoring.files.records import Hints
 from logprobe.scoring.files.score_file import FileRun
-from logprobe.scoring.files.source import Hints, open_source
-from logprobe.scoring.measures import Classification, measure_rows
+from logprobe.scoring.files.source import open_source
+from logprobe.scoring.labels.classification import Classification
+from logprobe.scoring.labels.lists import read_labels
+from logprobe.scoring.measures import measure_rows
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -45,14 +48,19 @@ def labels(folder, model=SMOL, rows="100"):
         return run(jobs)
 
     backend.run = recording
-    measure = Classification(labels=read_labels(DATA / "categories.json"))
+    measure = Classification.of(read_labels(DATA / "categories.json"))
     with (
         open_source(DATA / "test.csv", measure.inputs, Hints()) as source,
         start_blocking_portal() as portal,
     ):
         began = time.perf_counter()
         FileRun(
-            source=source, measure=measure, model=model, options={}, output=output, limit=int(rows)
+            source=source,
+            measure=measure,
+            model=model,
+            options={},
+            output=Destination(output),
+            limit=int(rows),
         ).run(partial(measure_rows, portal, backend), lambda *_: None)
         seconds = time.perf_counter() - began
         portal.call(backend.aclose)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
+
+from logprobe.scoring.reports.report import Report
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -18,6 +22,14 @@ def set_up_logging() -> None:
     logging.getLogger("logprobe").setLevel(logging.INFO)
     # What matters among transformers' warnings is checked at load and said in our own words.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def show_report(report: Report, file: Path | None, *, to_stdout: bool) -> None:
+    """Prints the report, and saves it as HTML where a `file` is named."""
+    if text := str(report):
+        print(text, file=sys.stdout if to_stdout else sys.stderr)
+    if file is not None:
+        report.save(file)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import typer
 
 from logprobe.cli.backends import backends
 from logprobe.cli.check import check
+from logprobe.cli.compare import compare
+from logprobe.cli.evaluate import evaluate
 from logprobe.cli.reference import reference
 from logprobe.cli.score import score
 from logprobe.cli.serve import serve
@@ -18,6 +20,8 @@ from logprobe.contract import LogprobeError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(score)
+app.command()(evaluate)
+app.command()(compare)
 app.command()(check)
 app.command()(reference)
 app.command()(backends)

@@ -15,17 +15,26 @@ from anyio.from_thread import start_blocking_portal
 from logprobe.adapters.registry import prepare
 from logprobe.adapters.remote.plugins import is_url
 from logprobe.adapters.replicas.cluster import cluster, share
-from logprobe.cli.console import console, set_up_logging, working
+from logprobe.cli import score_options as flags
+from logprobe.cli.console import console, set_up_logging, show_report, working
 from logprobe.cli.model_options import MODEL_HELP, with_model_options
 from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, wants_gpus
+from logprobe.cli.score_options import LABELS, READING, flag
 from logprobe.cli.score_progress import show_progress
 from logprobe.contract import Backend, RequestError
 from logprobe.contract.errors import OptionError
-from logprobe.scoring.files.label_lists import read_labels, split_labels
-from logprobe.scoring.files.records import TEXT
-from logprobe.scoring.files.score_file import FileRun, Measurer
-from logprobe.scoring.files.source import Format, Hints, open_source
-from logprobe.scoring.measures import Classification, Measure, Perplexity, measure_rows
+from logprobe.scoring.files.destination import Destination
+from logprobe.scoring.files.records import TEXT, Format, Hints, Quotes, matches
+from logprobe.scoring.files.score_file import FileRun
+from logprobe.scoring.files.source import Source, open_source, read_whole
+from logprobe.scoring.labels import trial
+from logprobe.scoring.labels.classification import Classification
+from logprobe.scoring.labels.examples import with_examples_from
+from logprobe.scoring.labels.label import Label
+from logprobe.scoring.labels.lists import read_labels, split_labels
+from logprobe.scoring.measures import Measure, Measurer, measure_rows
+from logprobe.scoring.reports.reviews import review_for
+from logprobe.scoring.surprisal import text_measure
 
 BAD_ROWS = 3
 """The exit status of a run that came to the end, but could not score every row."""
@@ -37,95 +46,196 @@ class Normalize(StrEnum):
     bytes = "bytes"
 
 
-def _labels(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Labels", show_default=False)
+class Per(StrEnum):
+    token = "token"
+    word = "word"
 
 
-def _reading(text: str, **limits: Any) -> Any:
-    panel = "Reading, where the file does not tell"
-    return typer.Option(help=text, rich_help_panel=panel, show_default=False, **limits)
+class Unit(StrEnum):
+    bits = "bits"
+    nats = "nats"
 
 
 @with_model_options
 def score(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     file: Annotated[
-        Path, typer.Argument(help="CSV, TSV, JSON Lines, or a text on each line; - for a pipe.")
+        Path,
+        typer.Argument(help="CSV, TSV, .xlsx, Parquet, JSON Lines or lines of text; - for a pipe."),
     ],
-    column: Annotated[str, typer.Option(help="The column or field that holds the text.")] = TEXT,
-    output: Annotated[
-        Path | None,
-        typer.Option(help="A .jsonl, .csv or .tsv file. The same command resumes a stopped run."),
+    column: Annotated[
+        list[str] | None,
+        typer.Option(help="The column of the text, by default text. Give it twice for pairs."),
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the output, and do not resume.")
-    ] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many rows.")] = None,
-    labels: Annotated[str | None, _labels("Choose among these: a,b,c.")] = None,
-    labels_file: Annotated[Path | None, _labels("A label on each line, or a JSON array.")] = None,
     template: Annotated[
-        str | None, _labels(r"The prompt, with {text}, {labels}, any {column}, and \n.")
+        list[str] | None,
+        typer.Option(help=r"The prompt, with {text}, {labels}, any {column}, and \n."),
     ] = None,
-    no_chat: Annotated[bool, _labels("Leave out the model's chat template.", "--no-chat")] = False,
+    template_file: Annotated[Path | None, typer.Option(help="A file that holds it.")] = None,
+    per: Annotated[Per | None, typer.Option(help="A row of output for each of these.")] = None,
+    unit: Annotated[Unit | None, typer.Option(help="For --per; by default bits.")] = None,
+    bos: flags.Bos = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many rows.")] = None,
+    labels: Annotated[str | None, flag(LABELS, "Choose among these: a,b,c.")] = None,
+    labels_file: Annotated[
+        Path | None, flag(LABELS, "A label on each line, JSON or a table.")
+    ] = None,
+    reword: Annotated[
+        bool, flag(LABELS, "Show top_up to the model as top up.", "--reword")
+    ] = False,
+    examples: Annotated[Path | None, flag(LABELS, "A table of texts with their labels.")] = None,
+    gold: flags.Gold = None,
+    calibrate: flags.Calibrate = False,
+    try_templates: Annotated[
+        bool, flag(LABELS, "Only say which template does best on the --gold.", "--try-templates")
+    ] = False,
+    no_chat: Annotated[
+        bool, flag(LABELS, "Leave out the model's chat template.", "--no-chat")
+    ] = False,
+    end: Annotated[
+        str | None, flag(LABELS, r"What closes a label outside a chat; by default \n.")
+    ] = None,
     normalize: Annotated[
-        Normalize | None, _labels("Divide each label's logprob by its length.")
+        Normalize | None, flag(LABELS, "Divide each label's logprob by its length.")
     ] = None,
-    format: Annotated[Format | None, _reading("csv stands for any delimiter.")] = None,
-    encoding: Annotated[str | None, _reading("Such as cp1251 or shift-jis.")] = None,
-    delimiter: Annotated[str | None, _reading(r"One character; \t for a tab.")] = None,
+    output: flags.Output = None,
+    overwrite: flags.Overwrite = False,
+    output_delimiter: flags.OutputDelimiter = None,
+    decimal_comma: flags.DecimalComma = False,
+    report: flags.ReportFile = None,
+    format: Annotated[Format | None, flag(READING, "csv stands for any delimiter.")] = None,
+    encoding: flags.Encoding = None,
+    delimiter: Annotated[str | None, flag(READING, r"One character; \t for a tab.")] = None,
     header: Annotated[
-        int | None, _reading("The header's line. With 0, columns go by their numbers.", min=0)
+        int | None, flag(READING, "The header's line. With 0, columns go by their numbers.", min=0)
     ] = None,
+    quotes: Annotated[Quotes | None, flag(READING, "How a quote is written in a cell.")] = None,
+    sheet: Annotated[str | None, flag(READING, "The name of a workbook's sheet.")] = None,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
     *,
     options: dict[str, Any],
 ) -> None:
-    """Score each row of a file, or choose a label for it.
+    """Score each row of a file, or choose a label for it. The same command resumes a stopped run.
 
     Here --cache-gb defaults to 0, which keeps room for one context.
     """
     set_up_logging()
     check_replicas(replicas, ray_address)
-    measure = _measure(column, labels, labels_file, template, no_chat, normalize)
-    hints = Hints(format=format, encoding=encoding, delimiter=_delimiter(delimiter), header=header)
+    flags.check_report(report, file)
+    columns, templates = column or [TEXT], _templates(template, template_file, try_templates)
+    settings: dict[str, Any] = {
+        "template": templates[0] if templates and not try_templates else None,
+        "bos": bos,
+    }
+    measure: Measure
+    if labels is None and labels_file is None:
+        _refuse(
+            "need --labels or --labels-file",
+            no_chat=no_chat,
+            normalize=normalize,
+            reword=reword,
+            examples=examples,
+            gold=gold,
+            calibrate=calibrate,
+            try_templates=try_templates,
+            end=end is not None,
+        )
+        measure = text_measure(
+            columns, per.value if per else None, unit.value if unit else None, **settings
+        )
+    else:
+        _refuse("cannot go with labels", per=per, unit=unit)
+        if columns[1:]:
+            raise RequestError("With labels, give one --column, and others in the --template.")
+        measure = Classification.of(
+            _labels(labels, labels_file, gold, reword),
+            column=columns[0],
+            chat=not no_chat,
+            end=end and end.replace(r"\n", "\n"),
+            normalize=(normalize or Normalize.none).value,
+            **settings,
+        )
+        measure = with_examples_from(examples, measure, gold) if examples else measure
+    delimiter = flags.one_character(delimiter, "--delimiter")
+    hints = Hints(
+        format=format,
+        encoding=encoding,
+        delimiter=delimiter,
+        header=header,
+        quotes=quotes,
+        sheet=sheet,
+    )
     load = _loader(model, options)
-    with open_source(file, measure.inputs, hints) as source:
+    wanted = [*measure.inputs, *filter(None, [gold])]
+    with open_source(file, wanted, hints) as source:
+        for note in source.notes:
+            console.print(note)
+        if isinstance(measure, Classification):
+            _check_labels(measure, source, gold)
+        if try_templates and isinstance(measure, Classification):
+            _refuse("cannot go with --try-templates", output=output, replicas=replicas)
+            if gold is None:
+                raise RequestError("--try-templates needs --gold.")
+            rows = (record.fields for record in source.records() if not record.problem)
+            sample = trial.gold_sample(rows, measure, gold, limit or trial.ROWS)
+            with _loaded(model, load) as (backend, measurer), working("Trying the templates"):
+                scores = trial.try_templates(
+                    measurer,
+                    measure,
+                    sample,
+                    gold,
+                    templates=templates,
+                    has_chat=backend.capabilities.chat,
+                    calibrate=calibrate,
+                )
+            show_report(trial.trial_report(scores), report, to_stdout=True)
+            return
+        separator = flags.one_character(output_delimiter, "--output-delimiter")
         run = FileRun(
             source=source,
             measure=measure,
             model=model,
             options=options,
-            output=output,
-            overwrite=overwrite,
+            output=Destination(output, overwrite, separator, decimal_comma),
             limit=limit,
-        )
+            calibrate=calibrate,
+            review=review_for(measure, gold, full=report is not None),
+        ).as_begun()
         if replicas is None:
-            _score_file(run, _here(model, load))
+            _score_file(run, _here(model, load), report)
         else:
-            _score_file(run, _on_ray(load, replicas, ray_address, wants_gpus(options)))
+            _score_file(run, _on_ray(load, replicas, ray_address, wants_gpus(options)), report)
 
 
-def _score_file(run: FileRun, measuring: AbstractContextManager[Measurer]) -> None:
+def _score_file(
+    run: FileRun, measuring: AbstractContextManager[Measurer], report: Path | None
+) -> None:
     start = run.check()
-    for note in run.source.notes:
-        console.print(note)
     for name, renamed in run.names.items():
         if renamed != name:
             console.print(f"The input has its own {name!r}, so the result is called {renamed!r}.")
     with measuring as measurer, show_progress(run, start) as on_row:
         end = run.run(measurer, on_row)
+    if run.review:
+        show_report(run.review.report(), report, to_stdout=False)
     if end.bad_rows:
         raise typer.Exit(BAD_ROWS)
 
 
 @contextmanager
 def _here(model: str, load: Callable[[], Backend]) -> Iterator[Measurer]:
+    with _loaded(model, load) as (_, measurer):
+        yield measurer
+
+
+@contextmanager
+def _loaded(model: str, load: Callable[[], Backend]) -> Iterator[tuple[Backend, Measurer]]:
     with working("Probing the server" if is_url(model) else f"Loading {model}"):
         backend = load()
     with start_blocking_portal() as portal:
         try:
-            yield partial(measure_rows, portal, backend)
+            yield backend, partial(measure_rows, portal, backend)
         finally:
             portal.call(backend.aclose)
 
@@ -140,35 +250,40 @@ def _on_ray(
         yield partial(measure_on_ray, load, replicas, share(replicas, gpus=gpus))
 
 
-def _measure(
-    column: str,
-    labels: str | None,
-    labels_file: Path | None,
-    template: str | None,
-    no_chat: bool,
-    normalize: Normalize | None,
-) -> Measure:
-    if labels is not None and labels_file is not None:
+def _refuse(reason: str, **given: object) -> None:
+    names = [f"--{name}".replace("_", "-") for name, value in given.items() if value]
+    if names:
+        raise RequestError(f"These flags {reason}: {', '.join(names)}.")
+
+
+def _templates(typed: list[str] | None, file: Path | None, several: bool) -> list[str]:
+    templates = [template.replace(r"\n", "\n") for template in typed or ()]
+    if file is not None:
+        templates.append(read_whole(file).removesuffix("\n"))  # which editors add
+    if templates[1:] and not several:
+        raise RequestError("Give one template, or compare them with --try-templates.")
+    return templates
+
+
+def _labels(typed: str | None, file: Path | None, gold: str | None, reword: bool) -> list[Label]:
+    if typed is not None and file is not None:
         raise RequestError("Give --labels or --labels-file, not both.")
-    if labels is None and labels_file is None:
-        if template is not None or no_chat or normalize:
-            flags = "--template, --no-chat and --normalize"
-            raise RequestError(f"{flags} need --labels or --labels-file.")
-        return Perplexity(column)
-    return Classification(
-        labels=read_labels(labels_file) if labels_file else split_labels(labels or ""),
-        column=column,
-        template=template and template.replace(r"\n", "\n"),
-        chat=not no_chat,
-        normalize=(normalize or Normalize.none).value,
-    )
+    labels = read_labels(file, gold) if file else split_labels(typed or "")
+    return [label.reworded() if reword else label for label in labels]
 
 
-def _delimiter(given: str | None) -> str | None:
-    delimiter = "\t" if given in (r"\t", "tab") else given
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise RequestError("--delimiter takes one character, other than a quote or a line break.")
-    return delimiter
+def _check_labels(measure: Classification, source: Source, gold: str | None) -> None:
+    if all(
+        label[0] + label[-1] == "{}" and matches(label[1:-1], source.columns)
+        for label in measure.labels
+    ):
+        raise RequestError(
+            "Labels are the same for every row. For two columns, give --column twice."
+        )
+    if gold is not None:  # raises if no row has one of the labels
+        trial.gold_sample((record.fields for record in source.records()), measure, gold, 1)
+    for caution in measure.cautions():
+        console.print(caution)
 
 
 def _loader(model: str, options: dict[str, Any]) -> Callable[[], Backend]:

@@ -21,7 +21,7 @@ def show_progress(run: FileRun, start: Progress) -> Iterator[OnRow]:
     if start.rows:
         console.print(f"Resuming after row {start.rows:,} of {run.rows:,}.")
     # Rows that go to the terminal are their own progress, and would tear a bar.
-    rows_show = run.output is None and sys.stdout.isatty()
+    rows_show = run.output.path is None and sys.stdout.isatty()
     has_bar = console.is_terminal and not rows_show
     bar = bars.Progress(
         bars.BarColumn(),
@@ -53,8 +53,8 @@ def show_progress(run: FileRun, start: Progress) -> Iterator[OnRow]:
         with bar if has_bar else nullcontext():
             yield on_row
     except BaseException:
-        if run.output is not None and now.rows and resume_path(run.output).exists():
-            again = "without --overwrite" if run.overwrite else "again"
+        if run.growing_file and now.rows and resume_path(run.growing_file).exists():
+            again = "without --overwrite" if run.output.overwrite else "again"
             console.print(f"Stopped after row {now.rows:,}. Run the command {again} to resume.")
         raise
     bad = f"; {now.bad_rows:,} could not be scored" if now.bad_rows else ""

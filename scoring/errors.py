@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from logprobe.contract import LogprobeError
 
 
 class FileError(LogprobeError):
     """A file cannot be read or written as it is, and no row of it is to blame."""
+
+
+@contextmanager
+def writing(output: Path | None) -> Iterator[None]:
+    """Turns a failure of the disk into a message that names the file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        where = quoted(str(error.filename2 or error.filename or output or "the output"), 200)
+        raise FileError(f"Cannot go on with {where}: {error.strerror or error}.") from error
 
 
 def quoted(text: str, limit: int = 60) -> str:

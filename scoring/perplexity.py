@@ -1,32 +1,29 @@
-"""How likely a whole text is, however long."""
+"""How likely a text is, however long, and which of two is likelier."""
 
 from __future__ import annotations
 
-import asyncio
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
 
 import numpy as np
 
 from logprobe.contract import (
-    ZERO_PROBABILITY,
     Backend,
     Job,
     ModelError,
     Readout,
     RequestError,
-    Started,
     TextPrompt,
-    Tokenizer,
     TokenPrompt,
     UnsupportedError,
 )
 from logprobe.contract.audit import score_prompts
-from logprobe.contract.special_tokens import added_around
+from logprobe.scoring.files.records import TEXT
+from logprobe.scoring.measures import Measure, Result, Row, cell
+from logprobe.scoring.template import LABELS, columns_in, fill
+from logprobe.scoring.tokens import Tokens, measured, no_tokens, score_tokens, tokenize
 
-_WINDOWS_AT_ONCE = 4
+_PLACE = f"{{{TEXT}}}"
 
 
 @dataclass(frozen=True)
@@ -39,103 +36,134 @@ class TextScore:
     bits_per_byte: float
 
 
-@dataclass(frozen=True)
-class _Tokens:
-    """`lead` opens every window and is not scored. With none, `own[0]` cannot be scored."""
+@dataclass(frozen=True, kw_only=True)
+class TextMeasure(Measure):
+    """Scores the text in `column`. A `template` puts a context before it, which is not scored."""
 
-    lead: Sequence[int]
-    own: Sequence[int]
+    column: str = TEXT
+    template: str | None = None
+
+    def __post_init__(self) -> None:
+        before = self._before
+        if self.template is not None and (
+            before in ("", self.template) or _PLACE in before or f"{{{LABELS}}}" in before
+        ):
+            raise RequestError(
+                "Without labels, a template is a context and then {text}, as in "
+                "'{question} {text}'. Other templates need --labels or --labels-file.",
+                param="template",
+            )
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.column, *columns_in(self._before))
+
+    @property
+    def _before(self) -> str:
+        return (self.template or "").removesuffix(_PLACE)
+
+    def context(self, row: Row) -> str:
+        return fill(self._before, {name: cell(row, name) for name in columns_in(self._before)})
 
 
-async def score_text(backend: Backend, text: str) -> TextScore:
+@dataclass(frozen=True, kw_only=True)
+class Perplexity(TextMeasure):
+    """How likely the whole text is."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(TextScore))
+
+    async def __call__(self, backend: Backend, row: Row) -> Result:
+        text, context = cell(row, self.column), self.context(row)
+        return [asdict(await score_text(backend, text, context=context, bos=self.bos))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair(TextMeasure):
+    """How much likelier the text in `column` is than that in `other`."""
+
+    other: str
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*super().inputs, self.other)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (f"logprob({self.column})", f"logprob({self.other})", "difference")
+
+    async def __call__(self, backend: Backend, row: Row) -> Result:
+        context, texts = self.context(row), (cell(row, self.column), cell(row, self.other))
+        one, two = [await tokenize(backend, text, context=context, bos=self.bos) for text in texts]
+        if one is None or two is None:
+            raise _needs_ids("pairs")
+        if min(one.first, two.first) and not one.lead and one.own[:1] != two.own[:1]:
+            raise RequestError(
+                "The texts differ in their first token, which needs a BOS before it."
+            )
+        # A text can merge with the end of the context, so both are scored from one place.
+        first = min(one.first, two.first)
+        a, b = [await _logprob(backend, replace(each, first=first)) for each in (one, two)]
+        return [dict(zip(self.outputs, (a, b, a - b), strict=True))]
+
+
+async def score_text(
+    backend: Backend, text: str, *, context: str = "", bos: bool | None = None
+) -> TextScore:
     """Scores each token once. Raises `RequestError` for a text that has none to score."""
-    if not text:
-        raise RequestError("The text is empty.", param="prompt")
-    tokens = await _tokenize(backend, text)
-    jobs = _jobs(backend, text, tokens)
-    logprob, count, size = 0.0, 0, len(text.encode())
-    while batch := list(itertools.islice(jobs, _WINDOWS_AT_ONCE)):
-        for scored in await score_prompts(backend, batch):
-            values = scored.rows.logprobs.astype(np.float64)
-            if (values <= ZERO_PROBABILITY).any():
-                raise ModelError(
-                    "The model gave a token of the text probability zero, or none at all."
-                )
-            if len(values) and not count and not (tokens and tokens.lead):
-                size -= _unscored_bytes(scored.started, text.encode())
-            logprob += float(values.sum())
-            count += len(values)
+    tokens = await tokenize(backend, text, context=context, bos=bos)
+    if tokens is not None:
+        logprob, count = await _logprob(backend, tokens), len(tokens.own) - tokens.first
+        size = await scored_bytes(backend, tokens, context + text)
+    elif context:
+        raise _needs_ids("a text after a context")
+    else:
+        prompt = TextPrompt(text, add_special_tokens=bos is not False)
+        values, first_piece = await _score_as_given(backend, prompt)
+        logprob, count = float(values.sum()), len(values)
+        size = _bytes_after(first_piece, text)
     if not (count and size):
-        raise RequestError("The text has no token that this model can score.", param="prompt")
+        raise no_tokens()
     if -logprob / count > math.log(np.finfo(np.float64).max):
         raise ModelError("The text is too unlikely for its perplexity to be a number.")
     return TextScore(logprob, count, math.exp(-logprob / count), -logprob / math.log(2) / size)
 
 
-def windows(count: int, room: int, first: int) -> Iterator[tuple[int, int, int]]:
-    """Covers the tokens from `first` to `count` with spans of at most `room`.
-
-    Gives (start, score from, end). Each span after the first is full, and at least half of it is
-    context that was scored before.
-    """
-    done = first
-    while done < count:
-        end = min(count, room if done == first else done + max(1, room // 2))
-        yield max(0, end - room), done, end
-        done = end
-
-
-async def _tokenize(backend: Backend, text: str) -> _Tokens | None:
-    """None where the backend takes only text."""
-    if not backend.capabilities.token_ids:
-        return None
-    if (tokenizer := backend.tokenizer) is not None:
-        return _Tokens(_lead(tokenizer), await asyncio.to_thread(_plain_ids, tokenizer, text))
-    try:
-        own = await backend.tokenize(TextPrompt(text, add_special_tokens=False))
-        whole = await backend.tokenize(TextPrompt(text))
-    except UnsupportedError:
-        return None
-    added = added_around(own, whole)
-    return _Tokens(added[0] if added else (), own)
-
-
-def _lead(tokenizer: Tokenizer) -> Sequence[int]:
-    """What a text's first token is conditioned on: the BOS, or else the end of another text."""
-    spellings = (tokenizer.special_tokens.get(role, "") for role in ("bos_token", "eos_token"))
-    known = [tokenizer.controls[each] for each in spellings if each in tokenizer.controls]
-    return tokenizer.prefix_ids or known[:1]
-
-
-def _plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A control token's spelling in the data is text like any other."""
-    ids = tokenizer.encode(text)
-    if set(tokenizer.controls.values()).isdisjoint(ids):
-        return ids
-    try:
-        return tokenizer.encode_parts([text])
-    except UnsupportedError as error:  # this text's fault, and no reason to give up on the others
-        raise RequestError(error.message, param="prompt") from error
-
-
-def _jobs(backend: Backend, text: str, tokens: _Tokens | None) -> Iterator[Job]:
-    if tokens is None:
-        yield Job(prompt=TextPrompt(text), max_tokens=0, prompt_logprobs=Readout())
-        return
-    lead, own = tokens.lead, tokens.own
-    context = backend.capabilities.context_length
-    room = len(own) if context is None else max(1, context - len(lead))
-    for start, first, end in windows(len(own), room, first=0 if lead else 1):
-        yield Job(
-            prompt=TokenPrompt((*lead, *own[start:end])),
+async def scored_bytes(backend: Backend, tokens: Tokens, text: str) -> int:
+    """The bytes of `text`, less those of the tokens at its start that have no score."""
+    unscored = tokens.own[: tokens.first]
+    if not unscored:
+        return len(text.encode())
+    if backend.tokenizer is not None:
+        pieces = backend.tokenizer.pieces
+    else:  # a backend with no tokenizer spells its tokens only in its results
+        job = Job(
+            prompt=TokenPrompt(tuple(tokens.own[: tokens.first + 1])),
             max_tokens=0,
             prompt_logprobs=Readout(),
-            score_from=len(lead) + first - start,
         )
+        pieces = (await score_prompts(backend, [job]))[0].started.pieces
+    return _bytes_after(b"".join(pieces[token] for token in unscored), text)
 
 
-def _unscored_bytes(started: Started, data: bytes) -> int:
-    """A first token that is the text's own has no score, so its bytes have no share in the bits."""
-    piece = started.pieces[started.ids[0]]
-    spellings = (piece, piece.removeprefix(b" "))  # SentencePiece adds a space
-    return next((len(each) for each in spellings if data.startswith(each)), 0)
+async def _logprob(backend: Backend, tokens: Tokens) -> float:
+    if tokens.first >= len(tokens.own):
+        raise no_tokens()
+    return sum([float(measured(r.logprobs).sum()) async for r in score_tokens(backend, tokens)])
+
+
+async def _score_as_given(backend: Backend, prompt: TextPrompt) -> tuple[np.ndarray, bytes]:
+    """The logprobs of all tokens but the first, and the bytes of that one."""
+    job = Job(prompt=prompt, max_tokens=0, prompt_logprobs=Readout())
+    (scored,) = await score_prompts(backend, [job])
+    return measured(scored.rows.logprobs), scored.started.pieces[scored.started.ids[0]]
+
+
+def _bytes_after(start: bytes, text: str) -> int:
+    data, spellings = text.encode(), (start, start.removeprefix(b" "))  # SentencePiece adds a space
+    return len(data) - next((len(each) for each in spellings if data.startswith(each)), 0)
+
+
+def _needs_ids(what: str) -> UnsupportedError:
+    return UnsupportedError(f"This model does not expose its tokenizer, so it cannot score {what}.")

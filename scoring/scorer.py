@@ -5,12 +5,15 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import warnings
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from anyio.from_thread import start_blocking_portal
 
@@ -25,9 +28,24 @@ from logprobe.contract import (
 )
 from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.scoring.compare import WINDOW, Side, compare, name_of
 from logprobe.scoring.files.records import TEXT
-from logprobe.scoring.measures import Perplexity, measure_rows
-from logprobe.scoring.perplexity import TextScore
+from logprobe.scoring.frames import Labels, as_frame, as_labels, measure_frame, rows_of, shown
+from logprobe.scoring.labels import trial
+from logprobe.scoring.labels.classification import (
+    TRAILING_SPACE,
+    Classification,
+    prefix_caution,
+    text_prompt,
+)
+from logprobe.scoring.measures import Measurer, Row, measure_rows, wait_for
+from logprobe.scoring.perplexity import Perplexity, TextScore
+from logprobe.scoring.reports.divergence import Comparison
+from logprobe.scoring.reports.reviews import lopsided
+from logprobe.scoring.surprisal import Per, Unit, text_measure
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 T = TypeVar("T")
 
@@ -42,6 +60,8 @@ class Ranked:
     probability: float
     logprob: float
     index: int
+    total_logprob: float | None = field(default=None, compare=False)
+    """The log of the probability that all the candidates hold together."""
 
 
 class Scorer:
@@ -55,9 +75,10 @@ class Scorer:
         if isinstance(model, Backend):
             if options:
                 raise TypeError("Options are for loading, and this backend is loaded already.")
-            self._backend, owned = model, None
+            self._backend, owned, self._name = model, None, type(model).__name__
         else:
             self._backend = owned = load_backend(os.fspath(model), **options)
+            self._name = name_of(os.fspath(model))
         # One event loop for the backend's whole life, since a connection pool belongs to its loop.
         loop = ExitStack()
         portal = self._portal = loop.enter_context(start_blocking_portal())
@@ -73,21 +94,28 @@ class Scorer:
         self._finalizer.atexit = False
 
     @overload
-    def score(self, texts: str) -> TextScore: ...  # type: ignore[overload-overlap]
+    def score(self, texts: str, *, bos: bool | None = None) -> TextScore: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, texts: Iterable[str]) -> list[TextScore]: ...
-    def score(self, texts: str | Iterable[str]) -> TextScore | list[TextScore]:
+    def score(self, texts: Iterable[str], *, bos: bool | None = None) -> list[TextScore]: ...
+    def score(
+        self, texts: str | Iterable[str], *, bos: bool | None = None
+    ) -> TextScore | list[TextScore]:
         """How likely a text is, or each of several. One that is too long is read in windows."""
         self._check_open()
+        measure = Perplexity(bos=bos)
         if isinstance(texts, str):
-            return TextScore(**self._wait(Perplexity()(self._backend, {TEXT: texts})))
+            return TextScore(**self._wait(measure(self._backend, {TEXT: texts}))[0])
+        if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+            raise RequestError(
+                "'texts' is a table: pass one column, or use score_table.", param="texts"
+            )
         rows = ((index, {TEXT: text}) for index, text in enumerate(texts))
         scores = []
-        with closing(measure_rows(self._portal, self._backend, Perplexity(), rows)) as results:
+        with closing(self._measurer(measure, rows)) as results:
             for index, result in results:
                 if isinstance(result, LogprobeError):
                     raise type(result)(f"texts[{index}]: {result.message}", param="texts")
-                scores.append(TextScore(**result))
+                scores.append(TextScore(**result[0]))
         return scores
 
     def rank(
@@ -97,21 +125,150 @@ class Scorer:
         *,
         normalize: Normalize = "none",
         end_of_turn: bool = True,
+        end: str | None = None,
+        bos: bool | None = None,
     ) -> list[Ranked]:
         """The candidates, likeliest first, as the rest of a text or as the reply to messages.
 
-        A message's `content` is a text, or a list of texts and of images as paths or bytes.
+        After a text, `end` closes each candidate. A message's `content` is a text, or a list of
+        texts and of images as paths or bytes.
         """
         self._check_open()
         texts = [] if isinstance(candidates, str) else list(candidates)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise RequestError("'candidates' must be a list of texts.", param="candidates")
-        prompt = TextPrompt(context) if isinstance(context, str) else _chat(context)
+        prompt: TextPrompt | ChatPrompt
+        if isinstance(context, str):
+            prompt = text_prompt(self._backend, context, bos)
+            if context[-1:].isspace():
+                warnings.warn(TRAILING_SPACE, stacklevel=2)
+            for caution in () if end else prefix_caution(texts):
+                warnings.warn(caution, stacklevel=2)
+        elif bos is None:
+            prompt = _chat(context)
+        else:
+            raise RequestError("After messages, the chat template decides on the BOS.", param="bos")
         found = self._wait(
-            likelihood(self._backend, prompt, texts, end_of_turn=end_of_turn, normalize=normalize)
+            likelihood(
+                self._backend, prompt, texts, end=end, end_of_turn=end_of_turn, normalize=normalize
+            )
         )
-        ranked = [Ranked(c.text, c.probability, c.logprob, c.index) for c in found.candidates]
+        ranked = [
+            Ranked(c.text, c.probability, c.logprob, c.index, found.total_logprob)
+            for c in found.candidates
+        ]
         return sorted(ranked, key=lambda each: (-each.probability, -each.logprob))
+
+    def score_table(
+        self,
+        data: Any,
+        column: str | Sequence[str] = TEXT,
+        *,
+        template: str | None = None,
+        per: Per | None = None,
+        unit: Unit | None = None,
+        bos: bool | None = None,
+        progress: bool = True,
+    ) -> DataFrame:
+        """What `logprobe score` gives with no labels, under the index of `data`.
+
+        `data` is a data frame, a Series or a list of texts. Two columns make a pair. A row that
+        cannot be scored has an `error`.
+        """
+        columns = [column] if isinstance(column, str) else list(column)
+        measure = text_measure(columns, per, unit, template=template, bos=bos)
+        frame = as_frame(data, columns[0], measure.inputs)
+        return measure_frame(self._measurer, measure, frame, progress)
+
+    def classify(
+        self,
+        data: Any,
+        labels: Labels,
+        column: str = TEXT,
+        *,
+        template: str | None = None,
+        examples: Iterable[tuple[str | Row, object]] = (),
+        chat: bool = True,
+        end: str | None = None,
+        normalize: Normalize = "none",
+        bos: bool | None = None,
+        progress: bool = True,
+    ) -> DataFrame:
+        """What `logprobe score` gives with labels, under the index of `data`.
+
+        `labels` may be a dict of wordings by code. `examples` are (text or row, label).
+        """
+        measure = _classification(
+            labels,
+            column,
+            examples,
+            template=template,
+            chat=chat,
+            end=end,
+            normalize=normalize,
+            bos=bos,
+        )
+        for caution in measure.cautions():
+            warnings.warn(caution, stacklevel=2)
+        frame = as_frame(data, column, measure.inputs)
+        results = measure_frame(self._measurer, measure, frame, progress)
+        for caution in lopsided(Counter(results["best_label"].dropna()), len(measure.labels)):
+            warnings.warn(caution, stacklevel=2)
+        return results
+
+    def try_templates(
+        self,
+        data: Any,
+        labels: Labels,
+        gold: str,
+        column: str = TEXT,
+        *,
+        templates: Iterable[str] = (),
+        examples: Iterable[tuple[str | Row, object]] = (),
+        rows: int = trial.ROWS,
+        calibrate: bool = False,
+    ) -> list[trial.TemplateScore]:
+        """`templates` and some built-in ones, best first, on so many `rows` that have a `gold`."""
+        measure = _classification(labels, column, examples)
+        sample = trial.gold_sample(
+            rows_of(as_frame(data, column, [column, gold])), measure, gold, rows
+        )
+        self._check_open()
+        has_chat = self._backend.capabilities.chat
+        return trial.try_templates(
+            self._measurer,
+            measure,
+            sample,
+            gold,
+            templates=templates,
+            has_chat=has_chat,
+            calibrate=calibrate,
+        )
+
+    def compare(
+        self,
+        others: Scorer | Iterable[Scorer],
+        text: str,
+        *,
+        window: int = WINDOW,
+        halves: bool = False,
+        bos: bool | None = None,
+        progress: bool = True,
+    ) -> Comparison:
+        """How far the probabilities of `others` are from this model's, on `text`."""
+        sides = []
+        for each in (self, others) if isinstance(others, Scorer) else (self, *others):
+            each._check_open()
+            sides.append(Side(each._name, each._backend, each._wait))
+        return compare(
+            sides[0],
+            sides[1:],
+            text,
+            window=window,
+            halves=halves,
+            bos=bos,
+            track=lambda parts: shown(parts, len(parts), progress),
+        )
 
     def close(self) -> None:
         """Frees the model's memory."""
@@ -129,13 +286,22 @@ class Scorer:
         if not self._finalizer.alive:
             raise RuntimeError("This Scorer has been closed.")
 
+    @property
+    def _measurer(self) -> Measurer:
+        self._check_open()
+        return partial(measure_rows, self._portal, self._backend)
+
     def _wait(self, work: Awaitable[T]) -> T:
-        """Blocks for the result. An interrupt cancels the work."""
-        future = self._portal.start_task_soon(lambda: work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        return wait_for(self._portal, work)
+
+
+def _classification(
+    labels: Labels, column: str, examples: Iterable[tuple[str | Row, object]], **settings: Any
+) -> Classification:
+    solved = (
+        ({column: row} if isinstance(row, str) else dict(row), label) for row, label in examples
+    )
+    return Classification.of(as_labels(labels), column=column, **settings).with_examples(solved)
 
 
 def _chat(messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:

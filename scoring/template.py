@@ -20,3 +20,12 @@ def columns_in(template: str) -> tuple[str, ...]:
 def fill(template: str, values: Mapping[str, str]) -> str:
     """In one pass, so that braces within a value are text. `{{name}}` gives `{name}`."""
     return _PLACE.sub(lambda found: found[1] or values[found[2]], template)
+
+
+def split_instruction(template: str) -> tuple[str, str]:
+    """The paragraphs before the first column, and the rest, which each example repeats."""
+    columns = (
+        found.start() for found in _PLACE.finditer(template) if found[2] not in (None, LABELS)
+    )
+    instruction, blank, _ = template[: next(columns, 0)].rpartition("\n\n")
+    return instruction + blank, template[len(instruction + blank) :]

@@ -21,10 +21,7 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip archive: save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook: save it as CSV",
     b"\x1f\x8b": "compressed with gzip: unpack it, or pipe it in and give - as the file",
-    b"PAR1\x15": "a Parquet file: export it as JSON Lines",
     b"%PDF-": "a PDF file: extract its text",
 }
 _DECODED = re.compile("[^\x00-\x7f\ud800-\udfff]")

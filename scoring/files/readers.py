@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from logprobe.scoring.files.records import RAW_LINE, TEXT, Number, Record
+from logprobe.scoring.files.records import RAW_LINE, TEXT, Number, Quotes, Record
 from logprobe.scoring.files.table_layout import NO_DELIMITER, Layout, trimmed
 
 _LONGEST_CELL = 1 << 24
@@ -19,7 +19,9 @@ _LONGEST_CELL = 1 << 24
 _LONGEST_BROKEN_CELL = 200
 """In lines."""
 
-_STRAY = 'It has a stray quote. Within quotes, a quote is written twice: "".'
+_STRAY = 'It has a stray quote. Within quotes, a quote is written twice: "". See --quotes.'
+_AS_TEXT = "a quote is read as text, unlike those around other cells (see --quotes)"
+_BACKSLASH = re.compile(r'\\(["\\]?)')
 _SWALLOWED = "quotes join lines that could each be a row, so check for a stray quote"
 
 csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -68,8 +70,14 @@ _JSON = json.JSONDecoder(
 
 def read_table(lines: Iterable[str], layout: Layout) -> Iterator[Record]:
     feed = _Feed(itertools.islice(lines, layout.skip, None))
+    escaped = layout.quotes is Quotes.backslash
     reader = csv.reader(
-        feed, delimiter=layout.delimiter, strict=True, skipinitialspace=layout.padded
+        map(_keep_lone_backslashes, feed) if escaped else feed,
+        delimiter=layout.delimiter,
+        strict=True,
+        skipinitialspace=layout.padded,
+        escapechar="\\" if escaped else None,
+        quoting=csv.QUOTE_NONE if layout.quotes is Quotes.none else csv.QUOTE_MINIMAL,
     )
     number = layout.skip + 1
     while True:
@@ -89,6 +97,11 @@ def read_table(lines: Iterable[str], layout: Layout) -> Iterator[Record]:
         elif (used := trimmed(cells)) and not _repeats_header(used, layout):
             yield _record(number, cells, layout, doubt)
         number += len(feed.taken)
+
+
+def _keep_lone_backslashes(line: str) -> str:
+    """`csv` drops the backslash before any character, and that would spoil a Windows path."""
+    return _BACKSLASH.sub(lambda found: found[0] if found[1] else "\\\\", line)
 
 
 class _Feed:
@@ -142,7 +155,7 @@ def _reread(feed: _Feed, layout: Layout) -> tuple[list[str] | None, str | None]:
         feed.keep_first_only()
         return cells, "a quote is read as text, though a later line may close it"
     feed.keep_first_only()
-    return cells, None
+    return cells, _AS_TEXT
 
 
 def _take_rest_of_cell(feed: _Feed, layout: Layout) -> bool:

@@ -1,13 +1,17 @@
-"""A row of a file, and how a column is found by its name."""
+"""What every format's reader is told and gives, and how a column is found by its name."""
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from enum import StrEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from rapidfuzz import fuzz, process
 
@@ -18,6 +22,36 @@ TEXT = "text"
 
 RAW_LINE = "raw_line"
 """The only field of a line that could not be read as JSON."""
+
+
+class Format(StrEnum):
+    csv = "csv"
+    jsonl = "jsonl"
+    text = "text"
+
+
+class Quotes(StrEnum):
+    """How a table writes a quote within a quoted cell. With `none`, no cell is quoted."""
+
+    double = "double"
+    backslash = "backslash"
+    none = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """What the user said of a file. The rest is found out."""
+
+    format: Format | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: int | None = None
+    quotes: Quotes | None = None
+    sheet: str | None = None
+
+
+class ErrorValue(str):
+    """A workbook's cell that shows a failed formula, such as #N/A."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +72,38 @@ class Record:
     """Why a row that is scored may not be what its writer meant."""
 
 
+class Reader(Protocol):
+    """A file whose format and header are known."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that the header names. Rows may have more."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed, for the user to see."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """All that decides how the bytes are read, as the resume file keeps it."""
+
+    @property
+    def from_spreadsheet(self) -> bool: ...
+
+    def records(self) -> Generator[Record, None, None]: ...
+
+
+def as_text(value: object) -> str | None:
+    """A cell's text, with a number or a date spelled out. None for a gap or any other value."""
+    if isinstance(value, Number):
+        return value.spelling
+    if isinstance(value, date | time):
+        return str(value) if value == value else None  # pandas' NaT differs from itself
+    if type(value) is int or (isinstance(value, float | Decimal) and math.isfinite(value)):
+        return str(value)
+    return value if isinstance(value, str) and not isinstance(value, ErrorValue) else None
+
+
 def matches(wanted: str, names: Iterable[str]) -> list[str]:
     """The names that are `wanted`: exactly or, failing that, but for case and spacing."""
     names = list(names)
@@ -46,12 +112,17 @@ def matches(wanted: str, names: Iterable[str]) -> list[str]:
     ]
 
 
-def no_such_column(wanted: str, names: Iterable[str]) -> str:
+def value_in(row: Mapping[str, Any], column: str) -> Any:
+    """The row's value in `column`, or None."""
+    return next((row[name] for name in matches(column, row)), None)
+
+
+def no_such_column(wanted: str, names: Iterable[str], flag: str = "--column") -> str:
     """A message that lists the `names` there are."""
     names = list(names)
     listed = ", ".join(quoted(name, 30) for name in names[:12]) + ", …" * (len(names) > 12)
     near = process.extractOne(wanted, names, scorer=fuzz.ratio, processor=_folded, score_cutoff=70)
-    advice = f"Did you mean {quoted(near[0])}?" if near else "Choose one with --column."
+    advice = f"Did you mean {quoted(near[0])}?" if near else f"Choose one with {flag}."
     return f"It has no column {quoted(wanted)}, only {listed}. {advice}"
 
 

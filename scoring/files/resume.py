@@ -17,7 +17,7 @@ from logprobe.scoring.errors import FileError, quoted
 
 VERSION = 1
 _SECONDS_BETWEEN_SAVES = 1.0
-_START_OVER = "Pass --overwrite to start over, or choose another --output."
+START_OVER = "Pass --overwrite to start over, or choose another --output."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,27 +81,30 @@ def resume_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.resume")
 
 
+def saved_job(output: Path) -> Mapping[str, Any]:
+    """The settings of the stopped run in `output`, if there is one."""
+    return _load(resume_path(output))[0] if resume_path(output).exists() else {}
+
+
 def saved_progress(output: Path, job: Mapping[str, Any], *, overwrite: bool) -> Progress:
     """How far `job` has come in `output`. Changes nothing, and refuses what would lose work.
 
     `job` is all that decides the output's content, as JSON values.
     """
     name = quoted(str(output), 200)
-    if not output.parent.is_dir() or output.is_dir():
-        raise FileError(f"Cannot write {name}: it is a folder, or its folder does not exist.")
     if overwrite or not output.exists() or not output.stat().st_size:
         return Progress()
     if not resume_path(output).exists():
-        raise FileError(f"{name} exists. {_START_OVER}")
-    saved_job, progress = _load(resume_path(output))
+        raise FileError(f"{name} exists. {START_OVER}")
+    begun, progress = _load(resume_path(output))
     asked = json.loads(json.dumps(job))
-    if changed := sorted(k for k in {*asked, *saved_job} if asked.get(k) != saved_job.get(k)):
+    if changed := sorted(k for k in {*asked, *begun} if asked.get(k) != begun.get(k)):
         raise FileError(
             f"{name} was begun with another {quoted(changed[0])}, so it cannot be resumed. "
-            + _START_OVER
+            + START_OVER
         )
     if replace(progress, rows=0, bad_rows=0) != _measure(output, progress.size):
-        raise FileError(f"{name} has changed since its run was stopped. {_START_OVER}")
+        raise FileError(f"{name} has changed since its run was stopped. {START_OVER}")
     return progress
 
 
@@ -128,13 +131,13 @@ def _load(path: Path) -> tuple[dict[str, Any], Progress]:
     try:
         saved = json.loads(path.read_bytes())
         if saved["version"] != VERSION:
-            raise FileError(f"{name} was written by another version of logprobe. {_START_OVER}")
+            raise FileError(f"{name} was written by another version of logprobe. {START_OVER}")
         progress = Progress(**saved["progress"])
         if not all(type(value) is int and value >= 0 for value in asdict(progress).values()):
             raise ValueError
         return dict(saved["job"]), progress
     except (ValueError, KeyError, TypeError) as error:
-        raise FileError(f"{name} is damaged. {_START_OVER}") from error
+        raise FileError(f"{name} is damaged. {START_OVER}") from error
 
 
 def _measure(output: Path, size: int) -> Progress:

@@ -1,4 +1,8 @@
-"""Scores the rows of a file into another."""
+"""Scores the rows of a file into another.
+
+Rows go straight to the output where they can. Where its format is written in one go, or all the
+results are needed first, they collect in OUTPUT.partial, and the output is made from that.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,34 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from logprobe.contract import LogprobeError
-from logprobe.scoring.errors import FileError, quoted
-from logprobe.scoring.files.records import Record
-from logprobe.scoring.files.resume import Progress, Sink, open_output, saved_progress
-from logprobe.scoring.files.source import Source
-from logprobe.scoring.files.writers import JsonLinesWriter, TableWriter, output_delimiter
-from logprobe.scoring.measures import Measure, Result, Row
+from logprobe.scoring.errors import FileError, writing
+from logprobe.scoring.files.destination import Destination
+from logprobe.scoring.files.records import Record, matches
+from logprobe.scoring.files.resume import (
+    Progress,
+    Sink,
+    open_output,
+    resume_path,
+    saved_job,
+    saved_progress,
+)
+from logprobe.scoring.files.source import CHANGED, Source
+from logprobe.scoring.labels.classification import Classification
+from logprobe.scoring.labels.label import labels_in
+from logprobe.scoring.labels.priors import Priors, check_rows
+from logprobe.scoring.measures import ERROR, Measure, Measurer, Result, Row, result_rows
+from logprobe.scoring.reports.reviews import Review
 
-_ERROR = "error"
+_ROW = "row"
 _SAME_NUMBERS = (
     "cache_gb",
     "device",
@@ -31,51 +48,65 @@ _SAME_NUMBERS = (
 )
 """Options that may change between a run and its resumption."""
 
-_Measured = tuple[Record, Result | LogprobeError]
-Measurer = Callable[[Measure, Iterable[tuple[Record, Row]]], Generator[_Measured, None, None]]
-"""`measure_rows` or `measure_on_ray`, with its model."""
-
 OnRow = Callable[[Progress, str | None], None]
 """Told of each row that is written and, if it is a bad one, why."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileRun:
-    """One `logprobe score`. With no `output`, JSON Lines go to standard output."""
+    """One `logprobe score`. `review` is shown the results."""
 
     source: Source
     measure: Measure
     model: str
     options: Mapping[str, Any]
-    output: Path | None = None
-    overwrite: bool = False
+    output: Destination
     limit: int | None = None
+    calibrate: bool = False
+    review: Review | None = None
 
     @property
     def rows(self) -> int:
         return min(self.source.rows, self.limit or self.source.rows)
 
-    @property
+    @cached_property
     def names(self) -> dict[str, str]:
         """What each result is called in the output, where it must not replace an input's field."""
         names = {}
-        for name in (*self.measure.outputs, _ERROR):
+        for name in (*[_ROW] * self.measure.splits_text, *self.measure.outputs, ERROR):
             names[name] = name
-            while names[name] in self.source.columns:
+            while names[name] in self._kept:
                 names[name] = f"logprobe_{names[name]}"
         return names
 
+    @property
+    def growing_file(self) -> Path | None:
+        """The file that grows row by row, and can be resumed."""
+        path = self.output.path
+        return path.with_name(f"{path.name}.partial") if path and self._collects else path
+
+    def as_begun(self) -> Self:
+        """A run of labels that version 0.1.0 began keeps that version's prompt and columns."""
+        path, measure = self.growing_file, self.measure
+        if path and path.exists() and not self.output.overwrite:
+            begun = saved_job(path)
+            if isinstance(measure, Classification) and begun and "extras" not in begun:
+                return replace(self, measure=replace(measure, extras=(), descriptions=()))
+        return self
+
     def check(self) -> Progress:
         """Where the run will start. Raises all that can be known before a model is loaded."""
-        if self.output is None:
+        self.output.check(self.source)
+        if self.calibrate:
+            check_rows(self.rows)
+        if (path := self.growing_file) is None:
             return Progress()
-        output_delimiter(self.output)
-        if self.output.exists() and self.output.samefile(self.source.path):
-            raise FileError("--output is the input file, which would be lost.")
-        return saved_progress(self.output, self._job(), overwrite=self.overwrite)
+        if self._collects and not resume_path(path).exists():
+            self.output.check_unused()
+        return saved_progress(path, self._job(), overwrite=self.output.overwrite)
 
     def run(self, measurer: Measurer, on_row: OnRow) -> Progress:
-        try:
+        with writing(self.output.path):
             start = self.check().rows
             records = itertools.islice(self.source.records(), start, self.rows)
             # A broken record goes through as an empty row, which fails at once and keeps its place.
@@ -86,57 +117,110 @@ class FileRun:
                 with self._open() as sink:
                     if sink.progress.rows != start:
                         raise FileError("Another run has written to the output meanwhile.")
-                    for problem in self._write_rows(itertools.chain(first, results), sink):
-                        on_row(sink.progress, problem)
-                    return sink.progress
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            where = quoted(str(error.filename or self.output or "the output"), 200)
-            raise FileError(f"Cannot go on with {where}: {error.strerror}.") from error
+                    self._write_rows(itertools.chain(first, results), sink, on_row)
+                return sink.progress
 
-    def _write_rows(self, results: Iterable[_Measured], sink: Sink) -> Iterator[str | None]:
-        writer, names = self._writer(), self.names
-        if not sink.progress.size:
+    @property
+    def _collects(self) -> bool:
+        # A resumed run would show its review only the rows that remain.
+        reviewed = self.review and self.review.needs_every_row and self.output.path
+        return bool(self.calibrate or reviewed or not self.output.can_append)
+
+    @cached_property
+    def _kept(self) -> tuple[str, ...]:
+        """The input's columns, but for a text that would be repeated beside each of its words."""
+        columns, measure = self.source.columns, self.measure
+        read = [name for column in measure.inputs for name in matches(column, columns)]
+        return tuple(name for name in columns if not (measure.splits_text and name in read))
+
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        return (*self._kept, *self.names.values())
+
+    @contextmanager
+    def _open(self) -> Generator[Sink, None, None]:
+        if self.growing_file is None and not self._collects:
+            yield Sink(sys.stdout.buffer)
+            return
+        with tempfile.TemporaryDirectory(prefix="logprobe-") as folder:
+            path = self.growing_file or Path(folder, "partial")
+            with open_output(path, self._job(), overwrite=self.output.overwrite) as sink:
+                yield sink
+                if self._collects:
+                    self._finish(path)
+            if self._collects:
+                path.unlink()
+
+    def _write_rows(
+        self, results: Iterable[tuple[Record, Result | LogprobeError]], sink: Sink, on_row: OnRow
+    ) -> None:
+        writer = self.output.writer(self._columns, self.source)
+        if not (sink.progress.size or self._collects):
             sink.write(writer.head(), rows=0)
         for record, result in results:
-            problem = None
+            number, problem = sink.progress.rows + 1, None
             if isinstance(result, LogprobeError):
-                where = f"Row {sink.progress.rows + 1} (line {record.line})"
-                problem = f"{where}: {record.problem or result.message}"
-                result = dict.fromkeys(self.measure.outputs) | {_ERROR: problem}
-            added = {names[name]: value for name, value in result.items()}
-            sink.write(writer.row({**record.fields, **added}), bad_rows=problem is not None)
-            yield problem
+                problem = f"Row {number} (line {record.line}): {record.problem or result.message}"
+            found = result_rows(self.measure, result, problem)
+            if self._collects:
+                data = json.dumps(found).encode() + b"\n"
+            else:
+                data = b"".join(map(writer.row, self._merged(number, record, found)))
+                if self.review:
+                    self.review.see(record.fields, found)
+            sink.write(data, bad_rows=problem is not None)
+            on_row(sink.progress, problem)
         if sink.progress.rows != self.rows:
-            raise FileError("The input file changed while it was being scored.")
+            raise FileError(CHANGED)
 
-    def _open(self) -> AbstractContextManager[Sink]:
-        if self.output is None:
-            return nullcontext(Sink(sys.stdout.buffer))
-        return open_output(self.output, self._job(), overwrite=self.overwrite)
+    def _finish(self, partial: Path) -> None:
+        def collected() -> Iterator[list[dict[str, Any]]]:
+            with partial.open("rb") as file:
+                yield from map(json.loads, file)
 
-    def _writer(self) -> JsonLinesWriter | TableWriter:
-        if (delimiter := output_delimiter(self.output)) is None:
-            return JsonLinesWriter()
-        columns = (*self.source.columns, *self.names.values())
-        # An input that is not plain UTF-8 came from a spreadsheet, and the output will go to one.
-        return TableWriter(columns, delimiter, marked=self.source.encoding != "utf-8")
+        labels = labels_in(self.measure.outputs)
+        priors = Priors(labels, (found[0] for found in collected())) if self.calibrate else None
+
+        def results() -> Iterator[tuple[Record, list[dict[str, Any]]]]:
+            for found, record in zip(collected(), self.source.records(), strict=False):
+                yield record, list(map(priors.taken_out, found)) if priors else found
+
+        def rows() -> Iterator[Row]:
+            for number, (record, found) in enumerate(results(), 1):
+                yield from self._merged(number, record, found)
+
+        self.output.write_all(self._columns, rows, self.source)
+        if self.review:
+            for record, found in results():
+                self.review.see(record.fields, found)
+
+    def _merged(self, number: int, record: Record, found: Sequence[Row]) -> Iterator[Row]:
+        fields = record.fields
+        if self.measure.splits_text:
+            fields = {k: v for k, v in fields.items() if k in self._kept} | {
+                self.names[_ROW]: number
+            }
+        for result in found:
+            yield {**fields, **{self.names[name]: value for name, value in result.items()}}
 
     def _job(self) -> dict[str, Any]:
-        """Part of the resume file's format: a change here needs a new version of it."""
-        source = self.source
+        """Part of the resume file's format, in which a missing setting means null.
+
+        So a new setting must be null or empty where it leaves the output as it was.
+        """
         options = {key: value for key, value in self.options.items() if key not in _SAME_NUMBERS}
-        layout = source.layout and [source.layout.delimiter, source.layout.skip]
-        return {
-            "input": source.digest,
-            "format": [source.format, source.encoding, layout],
+        job = {
+            "input": self.source.digest,
+            **self.source.reader.settings,
             "limit": self.limit,
             # As digests, since a URL or an option may hold a password.
             "model": _digest(self.model),
             "set of model options": _digest(options),
+            "--output-delimiter": self.output.delimiter,
+            "--decimal-comma": self.output.decimal_comma or None,
             **asdict(self.measure),
         }
+        return {key: value for key, value in job.items() if value not in (None, ())}
 
 
 def _digest(value: object) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from logprobe.scoring.errors import FileError, quoted
-from logprobe.scoring.files.records import matches, no_such_column
+from logprobe.scoring.files.records import Quotes, matches, no_such_column
 
 SAMPLE_LINES = 200
 NO_DELIMITER = "\uffff"
@@ -35,6 +35,7 @@ class Layout:
     """How many cells the header has, empty ones included."""
     usual_width: int
     """How many most rows have."""
+    quotes: Quotes = Quotes.double
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def find_layout(
             f"Both line {first.line} and line {best.line} could be its header, as both name "
             f"{quoted(wanted)}. Choose one with --header."
         )
-    if len(twins := matches(wanted, best.names)) > 1:
-        raise FileError(f"It has {len(twins)} columns named {quoted(wanted)}: rename all but one.")
+    if len(alike := matches(wanted, best.names)) > 1:
+        raise FileError(f"It has {len(alike)} columns named {quoted(wanted)}: rename all but one.")
     return _with_header(best, chosen=delimiter is not None)
 
 

@@ -1,7 +1,8 @@
-"""Rows as the bytes of an output file."""
+"""Rows as the bytes of a text file."""
 
 from __future__ import annotations
 
+import base64
 import codecs
 import csv
 import io
@@ -10,13 +11,11 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from decimal import Decimal
 from typing import Any
 
-from logprobe.scoring.errors import FileError, quoted
-from logprobe.scoring.files.records import Number
+from logprobe.scoring.files.records import Number, as_text
 
-_DELIMITERS = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
 # JSON leaves these as they are, but terminals obey them, or programs end a line at them.
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -42,6 +41,7 @@ class TableWriter:
     columns: Sequence[str]
     delimiter: str
     marked: bool
+    decimal_comma: bool
 
     def head(self) -> bytes:
         return codecs.BOM_UTF8 * self.marked + self._line(self.columns)
@@ -51,32 +51,39 @@ class TableWriter:
 
     def _line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
-        csv.writer(line, delimiter=self.delimiter).writerow(map(_cell, values))
+        csv.writer(line, delimiter=self.delimiter).writerow(map(self._cell, values))
         return _encoded(line.getvalue())
 
-
-def output_delimiter(output: Path | None) -> str | None:
-    """What separates the cells of `output`, or None where it is JSON Lines."""
-    suffix = ".jsonl" if output is None else output.suffix.lower()
-    if suffix not in _DELIMITERS:
-        raise FileError(f"--output must end in .jsonl, .csv or .tsv, unlike {quoted(str(output))}.")
-    return _DELIMITERS[suffix]
+    def _cell(self, value: Any) -> str:
+        text = cell_text(value)
+        if self.decimal_comma and isinstance(value, float | Decimal | Number):
+            text = text.replace(".", ",")
+        # A spreadsheet would run it. After an apostrophe it is text.
+        return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _json(value: Any) -> str:
     """`json` cannot write a number as it is spelled, so one goes through as a marked string."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_spelled)
+    except ValueError:  # a typed column's NaN or infinity, which JSON does not have
+        text = json.dumps(value, default=_spelled)
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return _MARKED.sub(r"\1", text)
 
-    def marked(number: Number) -> str:
-        return _MARK + number.spelling
 
-    return _MARKED.sub(r"\1", json.dumps(value, ensure_ascii=False, default=marked))
+def _spelled(value: object) -> str | None:
+    if isinstance(value, Number | Decimal):
+        return (spelling := as_text(value)) and _MARK + spelling
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _cell(value: Any) -> str:
-    if not isinstance(value, str):
-        return "" if value is None else _json(value)
-    # A spreadsheet would run it. After an apostrophe it is text.
-    return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+def cell_text(value: Any) -> str:
+    """Any value as text, for a format that has no type of its kind."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    text = _json(value)
+    return json.loads(text) or "" if text.startswith('"') or text == "null" else text
 
 
 def _encoded(text: str) -> bytes:

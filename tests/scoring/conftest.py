@@ -21,6 +21,23 @@ class Outcome:
         return [json.loads(line) for line in self.out.splitlines()]
 
 
+def invoke(*arguments, data=None):
+    result = CliRunner().invoke(app, list(arguments), input=data)
+    said = result.stderr
+    if isinstance(result.exception, LogprobeError):
+        said += result.exception.message
+    elif result.exception and not isinstance(result.exception, SystemExit):
+        raise result.exception
+    return Outcome(result.exit_code, result.stdout, said)
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs `logprobe ARGUMENTS` in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return invoke
+
+
 @pytest.fixture
 def score(monkeypatch, tmp_path):
     """Runs `logprobe score toy NAME ARGUMENTS` in a folder where NAME holds `content`."""
@@ -31,13 +48,7 @@ def score(monkeypatch, tmp_path):
         if data is not None and name != "-":
             (tmp_path / name).write_bytes(data)
         monkeypatch.setattr("logprobe.cli.score.prepare", lambda *_: load)
-        result = CliRunner().invoke(app, ["score", "toy", name, *arguments], input=data)
-        said = result.stderr
-        if isinstance(result.exception, LogprobeError):
-            said += result.exception.message
-        elif result.exception and not isinstance(result.exception, SystemExit):
-            raise result.exception
-        return Outcome(result.exit_code, result.stdout, said)
+        return invoke("score", "toy", name, *arguments, data=data)
 
     return run
 

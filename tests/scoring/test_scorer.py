@@ -14,7 +14,7 @@ import pytest
 from logprobe import scoring
 from logprobe.contract import RequestError, UnsupportedError
 from logprobe.scoring import Scorer
-from logprobe.scoring.perplexity import windows
+from logprobe.scoring.tokens import windows
 from support.toy import END, ToyTokenizer, toy_backend
 from support.toy_score import toy_sum, toy_text_logprob
 
@@ -26,7 +26,7 @@ def toy():
 
 
 def test_the_public_names():
-    assert scoring.__all__ == ["Ranked", "Scorer", "TextScore"]
+    assert scoring.__all__ == ["Label", "Ranked", "Scorer", "TextScore", "calibrate", "evaluate"]
 
 
 def test_three_lines_in_a_notebook_match_plain_forwards():

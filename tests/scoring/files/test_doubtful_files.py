@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logprobe.scoring.errors import FileError
-from logprobe.scoring.files.label_lists import read_labels
+from logprobe.scoring.labels.lists import read_labels
 from support.toy import CONTROLS, ToyTokenizer, toy_logprobs
 
 
@@ -105,7 +105,7 @@ def test_without_a_chat_only_the_template_spells_control_tokens(score):
 )
 def test_labels_in_a_table(tmp_path, content):
     (path := tmp_path / "labels.csv").write_text(content)
-    assert read_labels(path) == ("pos", "a, b")
+    assert [label.code for label in read_labels(path)] == ["pos", "a, b"]
 
 
 @pytest.mark.parametrize("content", ["1,pos\n2,neg\n", "label\npos\na, b\n", 'pos\n"neg\n'])

@@ -7,10 +7,12 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
 from logprobe.contract import ModelError
+from logprobe.scoring.files.resume import Sink
 from support.toy import toy_backend, toy_logits
 from support.toy_score import toy_text_logprob
 
@@ -126,3 +128,54 @@ def test_two_different_runs_are_never_mixed(saved, name, old, new, arguments, ca
     assert cause in saved(*arguments).said
     assert Path("out.csv").read_bytes() == before
     assert "Scored 3 of 4" in saved(*arguments, "--overwrite").said
+
+
+def test_labels_that_the_first_release_began_go_on_with_its_columns(score, read_csv):
+    shutil.copytree(SAMPLES / "resume-v1-labels", ".", dirs_exist_ok=True)
+    outcome = score("in.csv", None, "--labels", "a,b", "--output", "out.csv")
+    assert (outcome.status, "Resuming after row 2 of 4" in outcome.said) == (0, True)
+    score("in.csv", None, "--labels", "a,b", "--output", "new.csv")
+    for old, new in zip(read_csv("out.csv"), read_csv("new.csv"), strict=True):
+        assert old == {k: v for k, v in new.items() if k not in ("confidence", "runner_up")}
+
+
+@pytest.mark.parametrize("name", ["o.xlsx", "o.parquet", "o.csv"])
+@pytest.mark.parametrize("step", ["resume.Sink.write", "destination.Destination.write_all"])
+def test_an_output_that_is_made_at_the_end_resumes_too(score, monkeypatch, name, step):
+    import pandas
+
+    content = "text\n" + "\n".join("abcdefghijklmnopqrstuv")
+    arguments = ["--labels", "a,b", "--no-chat", "--template", "{text}", "--calibrate", "--output"]
+    real = resolve_name(target := f"logprobe.scoring.files.{step}")
+
+    def stopping(self, *given, **named):
+        if not isinstance(self, Sink) or self.progress.rows == 9:
+            raise KeyboardInterrupt
+        real(self, *given, **named)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(target, stopping)
+        assert score("a.csv", content, *arguments, name).status == 130
+    assert not Path(name).exists()
+    with Path(f"{name}.partial").open("a") as file:
+        file.write('[{"half a row')
+    assert "Resuming after row" in score("a.csv", None, *arguments, name).said
+    score("a.csv", None, *arguments, f"whole-{name}")
+    read = {"o.xlsx": pandas.read_excel, "o.parquet": pandas.read_parquet, "o.csv": pandas.read_csv}
+    assert read[name](name).equals(read[name](f"whole-{name}"))
+    assert {path.name for path in Path().iterdir()} == {"a.csv", name, f"whole-{name}"}
+
+
+def test_no_row_of_a_rewritten_input_is_scored(score, read_csv):
+    content = "text,other\n" + f"old,{'x' * 500}\n" * 100
+    backend = toy_backend()
+
+    def rewriting(jobs, run=backend.run):
+        with Path("a.csv").open("r+") as file:
+            file.write(content.replace("old", "new"))
+        return run(jobs)
+
+    backend.run = rewriting
+    outcome = score("a.csv", content, "--output", "o.csv", load=lambda: backend)
+    assert (outcome.status, "changed while it was being scored" in outcome.said) == (1, True)
+    assert not Path("o.csv").exists() or {row["text"] for row in read_csv("o.csv")} <= {"old"}

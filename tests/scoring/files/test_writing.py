@@ -61,7 +61,7 @@ def test_no_text_can_drive_the_terminal(score):
     [
         (["--output", "a.csv", "--overwrite"], "is the input"),
         (["--output", "old.csv"], "exists. Pass --overwrite"),
-        (["--output", "out.xlsx"], "must end in"),
+        (["--output", "out.xls"], "must end in"),
         (["--output", "nowhere/out.csv"], "folder does not exist"),
     ],
 )
@@ -71,3 +71,11 @@ def test_no_file_is_lost(score, arguments, cause):
     assert outcome.status == 1
     assert cause in outcome.said
     assert (Path("a.csv").read_text(), Path("old.csv").read_text()) == ("text\na\n", "kept")
+
+
+def test_a_table_can_go_back_with_semicolons_and_decimal_commas(score):
+    flags = ["--output-delimiter", ";", "--decimal-comma"]
+    score("a.csv", "text;price\nHello. a;1,5\n", "--output", "out.csv", *flags)
+    text, price, logprob, *_ = Path("out.csv").read_text().splitlines()[1].split(";")
+    assert (text, price, "." in logprob) == ("Hello. a", "1,5", False)
+    assert float(logprob.replace(",", ".")) == pytest.approx(toy_text_logprob(text), abs=1e-4)

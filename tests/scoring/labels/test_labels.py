@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from logprobe.scoring.measures import Classification
+from logprobe.scoring.labels.classification import Classification
 from support.toy import ToyTokenizer, toy_backend
 from support.toy_score import toy_sum
 
@@ -110,7 +110,7 @@ def test_banking77_computes_its_instruction_once(score, shared):
         *("--template", instruction + "{text}"),
         load=lambda: backend,
     )
-    assert [list(row)[4:] for row in outcome.rows] == [[f"p({label})" for label in labels]] * 6
+    assert [list(row)[6:] for row in outcome.rows] == [[f"p({label})" for label in labels]] * 6
     encode, nodes = ToyTokenizer().encode, {}
     for row in outcome.rows:
         for label in labels:

@@ -1,0 +1,67 @@
+"""`logprobe evaluate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from logprobe.cli import score_options as flags
+from logprobe.cli.console import console, show_report
+from logprobe.contract import RequestError
+from logprobe.scoring.errors import FileError, writing
+from logprobe.scoring.files.destination import Destination
+from logprobe.scoring.files.records import Hints
+from logprobe.scoring.files.source import open_source
+from logprobe.scoring.labels.label import EXTRAS, LabelFinder, labels_in
+from logprobe.scoring.labels.priors import Priors, rechosen
+from logprobe.scoring.measures import Row
+from logprobe.scoring.reports.reviews import GoldReview, LabelReview
+
+
+def evaluate(
+    file: Annotated[Path, typer.Argument(help="An output of `logprobe score` with labels.")],
+    gold: flags.Gold = None,
+    calibrate: flags.Calibrate = False,
+    output: flags.Output = None,
+    overwrite: flags.Overwrite = False,
+    output_delimiter: flags.OutputDelimiter = None,
+    decimal_comma: flags.DecimalComma = False,
+    report: flags.ReportFile = None,
+) -> None:
+    """Check or calibrate labels that have been scored, without running the model again."""
+    if calibrate and not (gold or output or report):
+        raise RequestError(
+            "--calibrate needs an --output for its results, or --gold to check them."
+        )
+    delimiter = flags.one_character(output_delimiter, "--output-delimiter")
+    destination = Destination(output, overwrite, delimiter, decimal_comma)
+    flags.check_report(report, file)
+    with open_source(file, ["best_label", *filter(None, [gold])], Hints()) as source:
+        labels = labels_in(source.columns)
+        if len(labels) < 2 or "logprobe_best_label" in source.columns:
+            raise FileError("The file must hold the p(LABEL) columns of just one run with labels.")
+        destination.check(source)
+        destination.check_unused()
+        priors = (
+            Priors(labels, (record.fields for record in source.records())) if calibrate else None
+        )
+
+        def rows() -> Iterator[Row]:
+            for record in source.records():
+                yield priors.taken_out(record.fields) if priors else rechosen(record.fields, labels)
+
+        review = (
+            GoldReview(labels, LabelFinder(labels), gold)
+            if gold
+            else LabelReview(labels, full=True)
+        )
+        for row in rows():
+            review.see(row, [dict(row)])
+        if output is not None:
+            with writing(output):
+                destination.write_all(list(dict.fromkeys((*source.columns, *EXTRAS))), rows, source)
+            console.print(f"Wrote {source.rows:,} rows.")
+    show_report(review.report(), report, to_stdout=True)

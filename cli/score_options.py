@@ -1,0 +1,48 @@
+"""The flags that `score`, `evaluate` and `compare` share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from logprobe.adapters.extras import require
+from logprobe.contract import RequestError
+from logprobe.scoring.files.destination import check_writable
+
+LABELS, READING, WRITING = "Labels", "Reading, where the file does not tell", "Writing"
+
+
+def flag(panel: str, text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **limits)
+
+
+Bos = Annotated[
+    bool | None,
+    typer.Option("--bos/--no-bos", help="Whether a BOS token comes first.", show_default=False),
+]
+Gold = Annotated[str | None, flag(LABELS, "The column of known labels, to report the accuracy.")]
+Calibrate = Annotated[bool, flag(LABELS, "Take out each label's prior.", "--calibrate")]
+Encoding = Annotated[str | None, flag(READING, "Such as cp1251 or shift-jis.")]
+Output = Annotated[Path | None, flag(WRITING, "A .jsonl, .csv, .tsv, .xlsx or .parquet file.")]
+Overwrite = Annotated[bool, flag(WRITING, "Replace the output, and do not resume.", "--overwrite")]
+OutputDelimiter = Annotated[str | None, flag(WRITING, "For a .csv output, such as ;")]
+DecimalComma = Annotated[bool, flag(WRITING, "Write 0,5 for 0.5 in a table.", "--decimal-comma")]
+ReportFile = Annotated[Path | None, flag(WRITING, "An .html file for the figures, with plots.")]
+
+
+def one_character(given: str | None, name: str) -> str | None:
+    delimiter = "\t" if given in (r"\t", "tab") else given
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise RequestError(f"{name} takes one character, other than a quote or a line break.")
+    return delimiter
+
+
+def check_report(path: Path | None, source: Path) -> None:
+    """Refuses before the work what would fail after it."""
+    if path is not None:
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise RequestError("--report must end in .html.")
+        check_writable(path, "--report", source)
+        require("tables", "matplotlib")

@@ -1,0 +1,134 @@
+"""A file of text: a table, JSON Lines, or a text on each line."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from logprobe.scoring.errors import FileError, quoted
+from logprobe.scoring.files.charsets import UNDECODED, WINDOWS, detect_encoding, read_lines
+from logprobe.scoring.files.quoting import find_quotes
+from logprobe.scoring.files.readers import read_json_lines, read_table, read_text
+from logprobe.scoring.files.records import TEXT, Format, Hints, Quotes, Record
+from logprobe.scoring.files.table_layout import SAMPLE_LINES, Layout, find_layout
+
+_BY_SUFFIX = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), Format.csv),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.jsonl),
+}
+_NAMES = {Format.csv: "a table", Format.jsonl: "JSON Lines", Format.text: "plain text"}
+_SENTENCE_END = re.compile(r"[.!?:…。][\"'”)]*\s*$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFile:
+    path: Path
+    encoding: str
+    format: Format
+    layout: Layout | None
+    notes: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.layout.columns if self.layout else ()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            "format": [self.format, self.encoding, layout and [layout.delimiter, layout.skip]],
+            "--quotes": layout.quotes if layout and layout.quotes is not Quotes.double else None,
+        }
+
+    @property
+    def from_spreadsheet(self) -> bool:
+        return self.encoding != "utf-8"
+
+    def records(self) -> Generator[Record, None, None]:
+        with closing(read_lines(self.path, self.encoding)) as lines:
+            if self.layout is not None:
+                records = read_table(lines, self.layout)
+            else:
+                records = (read_json_lines if self.format is Format.jsonl else read_text)(lines)
+            for record in records:
+                texts = (value for value in record.fields.values() if isinstance(value, str))
+                if any(UNDECODED.search(text) for text in texts):
+                    problem = f"It is not valid {self.encoding.upper().removesuffix('-SIG')}."
+                    record = replace(record, problem=problem)
+                yield record
+
+
+def open_text_file(path: Path, wanted: Sequence[str], hints: Hints) -> TextFile:
+    encoding = detect_encoding(path, hints.encoding)
+    with closing(read_lines(path, encoding)) as lines:
+        sample = list(itertools.islice(lines, SAMPLE_LINES))
+    kind = hints.format or _format(path.suffix.lower(), sample, wanted, hints)
+    notes, layout = list(_notes(path, kind, encoding, hints)), None
+    if kind is Format.csv:
+        layout = find_layout(sample, wanted[0], delimiter=hints.delimiter, header_line=hints.header)
+        if hints.header is None and "".join(sample[: layout.skip - 1]).strip():
+            notes.append(f"The header is on line {layout.skip}, and what is above it is left out.")
+        quotes = hints.quotes
+        if quotes is None:
+            quotes, note = find_quotes(partial(read_lines, path, encoding), layout)
+            notes += [note] if note else []
+        layout = replace(layout, quotes=quotes)
+    elif kind is Format.jsonl:
+        _refuse_json_document(sample)
+    return TextFile(path=path, encoding=encoding, format=kind, layout=layout, notes=tuple(notes))
+
+
+def _format(suffix: str, sample: Sequence[str], wanted: Sequence[str], hints: Hints) -> Format:
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    first = next(read_json_lines(sample), None)
+    if first and not first.problem and sample[first.line - 1].lstrip().startswith("{"):
+        return Format.jsonl
+    if list(wanted) != [TEXT] or hints.delimiter or hints.quotes or hints.header is not None:
+        return Format.csv
+    # Spreadsheets save tables with tabs as .txt, and a pipe has no name to go by.
+    try:
+        layout = find_layout(sample, TEXT, delimiter=None, header_line=None)
+    except FileError:
+        return Format.text
+    on_top = first is not None and layout.skip == first.line
+    is_table = len(layout.columns) > 1 and (on_top or layout.delimiter == "\t")
+    if is_table and _reads_like_prose(layout, sample):
+        raise FileError(
+            f"Line {layout.skip}, {quoted(sample[layout.skip - 1].strip(), 60)}, could be a "
+            "table's header or a line of plain text. Choose with --format csv or --format text."
+        )
+    return Format.csv if is_table else Format.text
+
+
+def _reads_like_prose(layout: Layout, sample: Sequence[str]) -> bool:
+    if layout.delimiter == "\t":  # no sentence has tabs, but sentences may stand above one
+        return any(_SENTENCE_END.search(line) for line in sample[: layout.skip - 1])
+    words = max(len(name.split()) for name in layout.header)
+    return words > (1 if layout.padded else 3) or any(map(_SENTENCE_END.search, layout.header))
+
+
+def _refuse_json_document(sample: Sequence[str]) -> None:
+    first = next((line.strip() for line in sample if line.strip()), "")
+    try:
+        is_list = isinstance(json.loads(first), list) and len(sample) == 1
+    except (ValueError, RecursionError):
+        is_list = first.startswith("[")
+    if is_list:
+        raise FileError("It is a JSON array, not JSON Lines. jq -c '.[]' converts it.")
+    if first == "{":
+        raise FileError("Its objects span several lines, unlike JSON Lines. jq -c . converts it.")
+
+
+def _notes(path: Path, kind: Format, encoding: str, hints: Hints) -> Iterator[str]:
+    if hints.format is None and path.suffix.lower() not in _BY_SUFFIX:
+        yield f"The file is read as {_NAMES[kind]}. --format names another format."
+    if encoding == WINDOWS and hints.encoding is None:
+        yield "The file is not UTF-8, so it is read as Windows-1252. --encoding names another."

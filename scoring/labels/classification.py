@@ -1,0 +1,238 @@
+"""Which of some labels fits a row, and the prompt that asks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+from logprobe.contract import (
+    Backend,
+    ChatPrompt,
+    Message,
+    ModelError,
+    RequestError,
+    TextPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.contract.likelihood.seams import PlainPrompt
+from logprobe.contract.special_tokens import any_of
+from logprobe.scoring.errors import quoted
+from logprobe.scoring.files.records import TEXT
+from logprobe.scoring.labels.label import EXTRAS, Label, LabelFinder, choice, share_column
+from logprobe.scoring.measures import Measure, Result, Row, cell
+from logprobe.scoring.template import LABELS, columns_in, fill, split_instruction
+from logprobe.scoring.tokens import lead_ids, no_bos
+
+CHAT_TEMPLATE = "Which one of these labels fits the text? {labels}\n\nText: {text}"
+PLAIN_TEMPLATE = "Each text has one of these labels: {labels}\n\nText: {text}\nLabel:"
+
+TRAILING_SPACE = "The prompt ends in white space, which can change the answers."
+
+_Values = Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification(Measure):
+    """Which of `labels` follows `template`, whose `{text}` is the row's `column`."""
+
+    labels: tuple[str, ...]
+    wordings: tuple[str, ...] = ()
+    """What the model reads for each label, where that is not the label itself."""
+    descriptions: tuple[str, ...] = ()
+    examples: tuple[tuple[Mapping[str, str], int], ...] = ()
+    """Solved rows, each with the index of its label."""
+    column: str = TEXT
+    template: str | None = None
+    chat: bool = True
+    """Use the model's chat template, if it has one."""
+    end: str | None = None
+    """What closes a label outside a chat. None stands for a line break."""
+    normalize: Normalize = "none"
+    extras: tuple[str, ...] = EXTRAS
+
+    @classmethod
+    def of(cls, labels: Sequence[Label], **settings: Any) -> Self:
+        codes = tuple(label.code for label in labels)
+        wordings = tuple(label.wording or label.code for label in labels)
+        descriptions = tuple(label.description for label in labels)
+        return cls(
+            labels=codes,
+            wordings=wordings if wordings != codes else (),
+            descriptions=descriptions if any(descriptions) else (),
+            **settings,
+        )
+
+    def __post_init__(self) -> None:
+        if len(self.labels) < 2 or not all(self.labels):
+            raise RequestError("There must be two labels or more, none empty.", param="labels")
+        for names in (self.labels, self.answers):
+            label, count = Counter(names).most_common(1)[0]
+            if count > 1:
+                raise RequestError(f"The label {quoted(label)} is listed twice.", param="labels")
+        if not self.inputs:
+            raise RequestError("The template has no {text}, nor any other column in braces.")
+        if self.column != TEXT and self.column not in self.inputs:
+            raise RequestError(f"The template has no {{text}} for {quoted(self.column)} to fill.")
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return self.wordings or self.labels
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(self._places.values())
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return ("best_label", "total_logprob", *self.extras, *map(share_column, self.labels))
+
+    def finder(self) -> LabelFinder:
+        return LabelFinder(self.labels, self.wordings)
+
+    def with_examples(self, examples: Iterable[tuple[Row, object]]) -> Self:
+        """Takes rows with their labels. Raises `RequestError`, which names the one at fault."""
+        finder, solved = self.finder(), []
+        for number, (row, label) in enumerate(examples, 1):
+            try:
+                if (index := finder.index(label)) is None:
+                    raise RequestError(f"Its label, {quoted(str(label))}, is not among the labels.")
+                solved.append(({column: cell(row, column) for column in self.inputs}, index))
+            except RequestError as error:
+                raise RequestError(
+                    f"Example {number}: {error.message}", param="examples"
+                ) from error
+        return replace(self, examples=tuple(solved))
+
+    def cautions(self) -> Iterator[str]:
+        """What in these settings is known to make answers worse."""
+        template = self.template or ""
+        if template.removesuffix(" ")[-1:].isspace():
+            yield TRAILING_SPACE
+        if self.end == "":
+            yield from prefix_caution(self.answers)
+        if sum("_" in answer for answer in self.answers) > len(self.answers) / 2:
+            yield "The labels look like codes, and a model does better with words. See --reword."
+        if self.descriptions and self.template and f"{{{LABELS}}}" not in template:
+            yield "The template has no {labels}, so the labels' descriptions are not used."
+
+    def weight(self, row: Row) -> int:
+        return super().weight(row) + sum(len(answer) + 8 for answer in self.answers)
+
+    async def __call__(self, backend: Backend, row: Row) -> Result:
+        values = self._values(row)
+        if not any(values[name].strip() for name in self._places):
+            raise RequestError("The text is empty.")
+        context: ChatPrompt | TextPrompt
+        if self.chat and backend.capabilities.chat:
+            context, answers, end = self._chat(values), list(self.answers), None
+        else:
+            context, end = self._plain(backend, values), self._end
+            answers = [_gap(context.text) + answer for answer in self.answers]
+        try:
+            found = await likelihood(backend, context, answers, end=end, normalize=self.normalize)
+        except UnsupportedError as error:
+            if isinstance(context, ChatPrompt) and error.param in ("prompt", "end_of_turn"):
+                message = "This model cannot score a whole reply in a chat, so pass --no-chat."
+                raise UnsupportedError(message, param="chat") from error
+            raise
+        except RequestError as error:
+            if error.param == "end" or error.code == "indistinct_candidates":  # no row's fault
+                flag = " Name it with --end." * (error.param == "end")
+                raise UnsupportedError(error.message + flag, param=error.param) from error
+            raise
+        shares = [candidate.probability for candidate in found.candidates]
+        if not any(shares):
+            raise ModelError("The model gave every label probability zero.")
+        results = choice(self.labels, shares) | {"total_logprob": found.total_logprob}
+        return [{name: results[name] for name in self.outputs}]
+
+    @property
+    def _end(self) -> str:
+        return "\n" if self.end is None else self.end
+
+    @cached_property
+    def _places(self) -> dict[str, str]:
+        names = (TEXT,) if self.template is None else columns_in(self.template)
+        return {name: self.column if name == TEXT else name for name in names}
+
+    @cached_property
+    def _listed(self) -> str:
+        if not self.descriptions:
+            return ", ".join(self.answers)
+        pairs = zip(self.answers, self.descriptions, strict=True)
+        return "".join(f"\n- {answer}{': ' if about else ''}{about}" for answer, about in pairs)
+
+    def _values(self, row: Row) -> _Values:
+        cells = {name: cell(row, column) for name, column in self._places.items()}
+        return cells | {LABELS: self._listed}
+
+    @cached_property
+    def _solved(self) -> list[tuple[_Values, str]]:
+        return [(self._values(row), self.answers[index]) for row, index in self.examples]
+
+    def _chat(self, values: _Values) -> ChatPrompt:
+        """The instruction is given once, and each example is a turn with its reply."""
+        if self.end is not None or self.bos is not None:
+            raise UnsupportedError(
+                "A chat template decides how a prompt starts and a reply ends, so --end, --bos "
+                "and --no-bos need --no-chat.",
+                param="chat",
+            )
+        template, messages = self.template or CHAT_TEMPLATE, []
+        for shown, answer in self._solved:
+            messages += [Message("user", fill(template, shown)), Message("assistant", answer)]
+            template = split_instruction(template)[1]
+        return ChatPrompt(messages=(*messages, Message("user", fill(template, values))))
+
+    def _plain(self, backend: Backend, values: _Values) -> TextPrompt:
+        """A control token's spelling is one only where the template has it."""
+        instruction, question = split_instruction(self.template or PLAIN_TEMPLATE)
+        parts: list[tuple[str, _Values]] = [(instruction, values)]
+        apart = "\n\n" if "\n" in question else "\n"
+        for shown, answer in self._solved:
+            reply = _gap(fill(question, shown)) + answer + self._end.rstrip("\n") + apart
+            parts += [(question, shown), ("{reply}", {"reply": reply})]
+        parts.append((question, values))
+        text = "".join(fill(*part) for part in parts)
+        prompt = text_prompt(backend, text, self.bos)
+        control = any_of(backend.tokenizer.controls if backend.tokenizer else ())
+        if not (control.search(text) or control.search(values[LABELS])):
+            return prompt
+        blanked = prompt.text.removesuffix(text) + "".join(
+            fill(part, {name: "\0" * len(value) for name, value in shown.items()})
+            for part, shown in parts
+        )
+        spans = tuple(found.span() for found in control.finditer(blanked))
+        return PlainPrompt(prompt.text, prompt.add_special_tokens, controls=spans)
+
+
+def text_prompt(backend: Backend, text: str, bos: bool | None) -> TextPrompt:
+    """With `bos` None, the text gets a BOS if its tokenizer adds one."""
+    tokenizer = backend.tokenizer
+    if not bos or (tokenizer and tokenizer.prefix_ids):
+        return TextPrompt(text, add_special_tokens=bos is not False)
+    if tokenizer is None or not (lead := lead_ids(tokenizer)):
+        raise no_bos()
+    spelling = next(spelled for spelled, token in tokenizer.controls.items() if token == lead[0])
+    return TextPrompt(spelling + text.removeprefix(spelling))
+
+
+def prefix_caution(answers: Iterable[str]) -> Iterator[str]:
+    """For answers that nothing closes."""
+    ordered = sorted(set(answers))
+    for short, long in pairwise(ordered):
+        if long.startswith(short):
+            yield (
+                f"{quoted(short)} is the start of {quoted(long)}, so it is always the likelier. "
+                "Give the answers an end, such as a full stop."
+            )
+            return
+
+
+def _gap(prompt: str) -> str:
+    return "" if prompt[-1:].isspace() else " "

@@ -1,0 +1,158 @@
+"""What can be said of a run as a whole, gathered as its rows go by."""
+
+from __future__ import annotations
+
+import heapq
+from abc import ABC, abstractmethod
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from logprobe.scoring.errors import quoted
+from logprobe.scoring.files.records import as_text, value_in
+from logprobe.scoring.labels.classification import Classification
+from logprobe.scoring.labels.label import LabelFinder
+from logprobe.scoring.measures import Measure, Result, Row
+from logprobe.scoring.perplexity import Pair
+from logprobe.scoring.reports.accuracy import Tally, wilson
+from logprobe.scoring.reports.report import Plot, Report, Table, percent, with_interval
+from logprobe.scoring.surprisal import Surprisal
+
+_FEWEST_ROWS = 20
+_LISTED = 10
+
+
+class Review(ABC):
+    needs_every_row = True
+    """False where the rows after a resumption are enough."""
+
+    @abstractmethod
+    def see(self, row: Row, result: Result) -> None: ...
+
+    @abstractmethod
+    def report(self) -> Report: ...
+
+
+class GoldReview(Review):
+    def __init__(self, labels: Sequence[str], finder: LabelFinder, gold: str) -> None:
+        self._tally, self._gold = Tally(labels, finder), gold
+
+    def see(self, row: Row, result: Result) -> None:
+        self._tally.add(result[0], value_in(row, self._gold))
+
+    def report(self) -> Report:
+        return self._tally.evaluation().report()
+
+
+class LabelReview(Review):
+    """With no gold. Unless it is `full`, it speaks only where a few labels take most rows."""
+
+    def __init__(self, labels: Sequence[str], *, full: bool) -> None:
+        self.needs_every_row = full
+        self._labels = labels
+        self._chosen: Counter[str] = Counter()
+        self._confidences = array("f")
+
+    def see(self, row: Row, result: Result) -> None:
+        if (best := result[0].get("best_label")) is not None:
+            self._chosen[best] += 1
+            if self.needs_every_row:
+                self._confidences.append(result[0]["confidence"])
+
+    def report(self) -> Report:
+        parts: list[str | Table | Plot] = list(lopsided(self._chosen, len(self._labels)))
+        if self._confidences:
+            total = self._chosen.total()
+            rows = [(k, f"{n:,}", percent(n / total)) for k, n in self._chosen.most_common(_LISTED)]
+            parts.append(Table("The labels chosen most", ("label", "rows", "share"), rows))
+            parts.append(_histogram("confidence", self._confidences))
+        return Report("Labels", parts)
+
+
+class PairReview(Review):
+    def __init__(self, first: str, second: str) -> None:
+        self._names = first, second
+        self._differences = array("d")
+
+    def see(self, row: Row, result: Result) -> None:
+        if result[0]["difference"] is not None:
+            self._differences.append(result[0]["difference"])
+
+    def report(self) -> Report:
+        if not (count := len(self._differences)):
+            return Report("Pairs", [])
+        wins, (first, second) = sum(d > 0 for d in self._differences), map(quoted, self._names)
+        sentence = (
+            f"{first} is likelier than {second} in {wins:,} of {count:,} rows: "
+            f"{with_interval(wins / count, wilson(wins, count))}, with the 95% interval."
+        )
+        return Report("Pairs", [sentence, _histogram("difference", self._differences)])
+
+
+class NumberReview(Review):
+    """The spread of the result `number`, and the texts in `column` for which it is highest."""
+
+    def __init__(self, number: str, column: str) -> None:
+        self._number, self._column = number, column
+        self._values = array("d")
+        self._highest: list[tuple[float, int, str]] = []
+        self._rows = 0
+
+    def see(self, row: Row, result: Result) -> None:
+        self._rows += 1
+        for part in result:
+            if (value := part[self._number]) is not None:
+                self._values.append(value)
+                text = as_text(part.get(self._column) or value_in(row, self._column)) or ""
+                push = heapq.heappush if len(self._highest) < _LISTED else heapq.heappushpop
+                push(self._highest, (value, self._rows, text[:100]))
+
+    def report(self) -> Report:
+        if not self._values:
+            return Report("Scores", [])
+        name, values = self._number, np.array(self._values)
+        rows = [(f"{v:.3f}", f"{row:,}", text) for v, row, text in sorted(self._highest)[::-1]]
+        return Report(
+            "Scores",
+            [
+                f"Of {len(values):,} values of {name}, the mean is {values.mean():.3f} and the "
+                f"median {np.median(values):.3f}.",
+                _histogram(name, self._values),
+                Table("The most surprising", (name, "row", self._column), rows),
+            ],
+        )
+
+
+def review_for(measure: Measure, gold: str | None, *, full: bool) -> Review | None:
+    """What is said after a run. `full` is for one that makes a report."""
+    if isinstance(measure, Classification):
+        if gold is None:
+            return LabelReview(measure.labels, full=full)
+        return GoldReview(measure.labels, measure.finder(), gold)
+    if isinstance(measure, Pair):
+        return PairReview(measure.column, measure.other)
+    if not full:
+        return None
+    if isinstance(measure, Surprisal):
+        return NumberReview("surprisal", measure.per)
+    return NumberReview("bits_per_byte", measure.inputs[0])
+
+
+def lopsided(chosen: Counter[str], labels: int) -> Iterator[str]:
+    """A warning, if a few of so many `labels` were chosen for most rows."""
+    top = chosen.most_common(min(5, max(1, labels // 10)))
+    taken, total = sum(count for _, count in top), chosen.total()
+    if total >= _FEWEST_ROWS and taken > total * (0.5 if labels > 5 else 0.85):
+        yield (
+            f"{taken:,} of {total:,} rows went to {', '.join(quoted(label) for label, _ in top)}. "
+            "Unless the data is like that, the model favours some labels whatever the text: try "
+            "--calibrate, and check some rows with --gold."
+        )
+
+
+def _histogram(name: str, values: Sequence[float]) -> Plot:
+    counts, edges = np.histogram(values, bins=30)
+    bins = {"": (edges.tolist(), counts.tolist())}
+    return Plot(f"The spread of {name}", name, "count", bins, bars=True)

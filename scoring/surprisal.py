@@ -1,0 +1,193 @@
+"""How surprising each token or each word of a text is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from logprobe.adapters.text.offsets import align
+from logprobe.contract import Backend, RequestError, Rows, Tokenizer, UnsupportedError
+from logprobe.contract.threads import in_thread
+from logprobe.scoring.measures import Result, Row, cell
+from logprobe.scoring.perplexity import Pair, Perplexity, TextMeasure
+from logprobe.scoring.tokens import (
+    Tokens,
+    measured,
+    no_tokens,
+    score_tokens,
+    tokenize,
+    whole_row_size,
+)
+
+Per = Literal["token", "word"]
+Unit = Literal["bits", "nats"]
+
+_COLUMNS = {
+    "token": ("token", "token_id", "start", "end", "surprisal", "entropy", "rank"),
+    "word": (
+        "word",
+        "tokens",
+        "start",
+        "end",
+        "surprisal",
+        "uncorrected_surprisal",
+        "entropy",
+        "rank",
+    ),
+}
+_LOGPROB, _RANK, _ENTROPY, _BOUNDARY, _NO_SPACE = range(5)
+"""The columns of what `_reduce` keeps of each row."""
+_token_kinds: WeakKeyDictionary[Tokenizer, np.ndarray] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surprisal(TextMeasure):
+    per: Per
+    unit: Unit = "bits"
+    splits_text = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.per not in get_args(Per) or self.unit not in get_args(Unit):
+            raise RequestError("'per' is token or word, and 'unit' is bits or nats.")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return _COLUMNS[self.per]
+
+    def weight(self, row: Row) -> int:
+        return 8 * super().weight(row)  # whole rows of probabilities take much memory
+
+    async def __call__(self, backend: Backend, row: Row) -> Result:
+        tokenizer, size = backend.tokenizer, whole_row_size(backend)
+        if tokenizer is None or not backend.capabilities.token_ids:
+            raise UnsupportedError("This model does not expose its tokenizer, which --per needs.")
+        if size is None and self.per == "word":
+            raise UnsupportedError(
+                "A word's surprisal needs the probability of every token, and this server gives "
+                "only the likeliest. Use --per token, or start it with --max-logprobs -1."
+            )
+        text, context = cell(row, self.column), self.context(row)
+        tokens = await tokenize(backend, text, context=context, bos=self.bos)
+        if tokens is None or tokens.first >= len(tokens.own):
+            raise no_tokens()
+        # The row after the last token says how likely the word is to end there. Any token gets it.
+        longer = replace(tokens, own=[*tokens.own, 0]) if self.per == "word" else tokens
+        parts = [np.full((tokens.first, 5), np.nan)]
+        async for rows in score_tokens(backend, longer, size or 0):
+            parts.append(await in_thread(_reduce, rows, tokenizer))
+        values = np.concatenate(parts)
+        measured(values[tokens.first : len(tokens.own), _LOGPROB])
+        found = await in_thread(self._rows, tokenizer, tokens, values, context, text)
+        if not found:
+            raise RequestError("The text has no word.")
+        return found
+
+    def _rows(
+        self, tokenizer: Tokenizer, tokens: Tokens, values: np.ndarray, context: str, text: str
+    ) -> Result:
+        """Offsets count characters of `text`."""
+        pieces = [tokenizer.pieces[token] for token in tokens.own]
+        starts = np.maximum(align(pieces, context + text) - len(context), 0)
+        # The parts of one character share its place.
+        ends = np.append(starts, len(text))[np.searchsorted(starts, starts, side="right")]
+        first = tokens.first if context.strip() else 0
+        scale = math.log(2) if self.unit == "bits" else 1
+
+        def numbers(at: int, **logprobs: float) -> dict[str, Any]:
+            found = {name: -value / scale for name, value in logprobs.items()}
+            found["entropy"] = values[at, _ENTROPY] / scale
+            known = {k: float(v) if math.isfinite(v) else None for k, v in found.items()}
+            return known | {"rank": int(values[at, _RANK]) if values[at, _RANK] > 0 else None}
+
+        if self.per == "token":
+            return [
+                {"token": _spelled(pieces[at]), "token_id": tokens.own[at]}
+                | {"start": int(starts[at]), "end": int(ends[at])}
+                | numbers(at, surprisal=values[at, _LOGPROB])
+                for at in range(first, len(pieces))
+            ]
+        words = []
+        for begin, stop in _words(pieces, first):
+            spelled = text[starts[begin] : ends[stop - 1]]
+            word, end = spelled.strip(), int(starts[begin]) + len(spelled.rstrip())
+            own = values[begin:stop, _LOGPROB].sum()
+            whole = own + _space_correction(pieces, values, begin, stop)
+            words.append(
+                {"word": word, "tokens": stop - begin, "start": end - len(word), "end": end}
+                | numbers(begin, surprisal=whole, uncorrected_surprisal=own)
+            )
+        return words
+
+
+def text_measure(
+    columns: Sequence[str], per: Per | None, unit: Unit | None, **settings: Any
+) -> TextMeasure:
+    """What is asked of texts with no labels: their likelihood, that of a pair, or their parts."""
+    if not 1 <= len(set(columns)) == len(columns) <= (1 if per else 2):
+        raise RequestError("Name one column, or two different ones for a pair without --per.")
+    if unit and not per:
+        raise RequestError("--unit needs --per.", param="unit")
+    if per:
+        return Surprisal(column=columns[0], per=per, unit=unit or "bits", **settings)
+    if columns[1:]:
+        return Pair(column=columns[0], other=columns[1], **settings)
+    return Perplexity(column=columns[0], **settings)
+
+
+def _words(pieces: Sequence[bytes], first: int) -> Iterator[tuple[int, int]]:
+    """The range of tokens of each word, with the white space before it."""
+    begin, has_text = first, False
+    for at in range(first, len(pieces)):
+        if has_text and (pieces[at][:1].isspace() or pieces[at - 1][-1:].isspace()):
+            yield begin, at
+            begin, has_text = at, False
+        has_text = has_text or bool(pieces[at].strip())
+    if has_text:
+        yield begin, len(pieces)
+
+
+def _space_correction(pieces: Sequence[bytes], values: np.ndarray, begin: int, stop: int) -> float:
+    """Moves the probability that a word ends from the next word's first token to the word itself.
+
+    See Pimentel and Meister (2024), and Oh and Schuler (2024).
+    """
+    ends = 0.0 if pieces[stop - 1][-1:].isspace() else values[stop, _BOUNDARY]
+    if begin and pieces[begin - 1][-1:].isspace():
+        return float(ends)  # the word before was closed by a token of its own
+    if pieces[begin][:1].isspace():
+        return float(ends - values[begin, _BOUNDARY])
+    return float(ends - (values[begin, _NO_SPACE] if begin == 0 else 0.0))
+
+
+def _reduce(rows: Rows, tokenizer: Tokenizer) -> np.ndarray:
+    """[rows, 5]. What needs every token's probability is NaN where `rows` have no alternatives."""
+    values = np.full((len(rows), 5), np.nan)
+    values[:, _LOGPROB], values[:, _RANK] = rows.logprobs, rows.ranks
+    if rows.top_ids.shape[1]:
+        ends_word, no_space = _kinds(tokenizer)
+        for value, ids, logprobs in zip(values, rows.top_ids, rows.top_logprobs, strict=True):
+            shares = np.exp(logprobs, dtype=np.float64)
+            value[_ENTROPY] = -(shares * logprobs).sum()
+            with np.errstate(divide="ignore"):
+                value[_BOUNDARY] = np.log(shares.sum(where=ends_word[ids]))
+                value[_NO_SPACE] = np.log(shares.sum(where=no_space[ids]))
+    return values
+
+
+def _kinds(tokenizer: Tokenizer) -> np.ndarray:
+    """[2, vocab]: the tokens that show a word to be over, and those that start with no space."""
+    if tokenizer not in _token_kinds:
+        spaced = np.array([piece[:1].isspace() for piece in tokenizer.pieces])
+        ends = np.isin(np.arange(len(spaced)), list(tokenizer.end_ids))
+        _token_kinds[tokenizer] = np.stack([spaced | ends, ~spaced])
+    return _token_kinds[tokenizer]
+
+
+def _spelled(piece: bytes) -> str:
+    return piece.decode(errors="backslashreplace")

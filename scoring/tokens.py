@@ -1,0 +1,177 @@
+"""A text as the model's tokens, scored in windows that fit its context."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from logprobe.contract import (
+    ZERO_PROBABILITY,
+    Backend,
+    Job,
+    ModelError,
+    Readout,
+    RequestError,
+    Rows,
+    TextPrompt,
+    Tokenizer,
+    TokenPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.audit import score_prompts
+from logprobe.contract.likelihood.replies import shared_length
+from logprobe.contract.long_texts import encode_in_chunks
+from logprobe.contract.rows import Floats
+from logprobe.contract.special_tokens import added_around, any_of
+from logprobe.contract.threads import in_thread, stop_if_abandoned
+
+_WINDOWS_AT_ONCE = 4
+_ALTERNATIVES_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`lead` opens every window. `own` spells the text, and is scored from index `first` on."""
+
+    lead: Sequence[int]
+    own: Sequence[int]
+    first: int
+
+
+class Window(NamedTuple):
+    """The model reads the tokens from `start` to `end`, and those from `first` on are scored."""
+
+    start: int
+    first: int
+    end: int
+
+
+async def tokenize(
+    backend: Backend, text: str, *, context: str = "", bos: bool | None = None
+) -> Tokens | None:
+    """`context` and `text` together. None where the backend takes only text.
+
+    A BOS leads unless `bos` is False. Spaces at the end of `context` count as the text's.
+    """
+    if not text:
+        raise RequestError("The text is empty.", param="prompt")
+    tokens = await _encode(backend, context + text)
+    if bos and not (tokens and tokens.lead):
+        raise no_bos()
+    if tokens is None:
+        return None
+    if bos is False:
+        tokens = Tokens((), tokens.own, 1)
+    if context.rstrip(" ") and (before := await _encode(backend, context.rstrip(" "))):
+        return replace(tokens, first=max(tokens.first, shared_length(before.own, tokens.own)))
+    return tokens
+
+
+def lead_ids(tokenizer: Tokenizer) -> Sequence[int]:
+    """What a text's first token is conditioned on: the BOS, or else the end of another text."""
+    spellings = (tokenizer.special_tokens.get(role, "") for role in ("bos_token", "eos_token"))
+    known = [tokenizer.controls[each] for each in spellings if each in tokenizer.controls]
+    return tokenizer.prefix_ids or [token for token in known if token < len(tokenizer.pieces)][:1]
+
+
+def no_bos() -> UnsupportedError:
+    return UnsupportedError("This model names no BOS token to put first.", param="bos")
+
+
+def no_tokens() -> RequestError:
+    return RequestError("The text has no token that this model can score.", param="prompt")
+
+
+def windows(count: int, room: int, first: int) -> Iterator[Window]:
+    """Covers the tokens from `first` to `count` with windows of at most `room`.
+
+    Each window after the first is full, and at least half of it is context.
+    """
+    done = first
+    while done < count:
+        end = min(count, room if done < room else done + max(1, room // 2))
+        yield Window(max(0, end - room), done, end)
+        done = end
+
+
+def room_in(backend: Backend, tokens: Tokens) -> int:
+    """How many of the text's own tokens fit in one window."""
+    context = backend.capabilities.context_length
+    return len(tokens.own) if context is None else max(1, context - len(tokens.lead))
+
+
+def in_parts(whole: Iterable[Window], k: int) -> Iterator[Window]:
+    """The same windows, each cut so that its rows of `k` alternatives take bounded memory."""
+    most = max(1, _ALTERNATIVES_AT_ONCE // max(1, k))
+    for start, first, end in whole:
+        yield from (Window(start, at, min(at + most, end)) for at in range(first, end, most))
+
+
+async def score_windows(
+    backend: Backend, tokens: Tokens, some: Iterable[Window], k: int = 0
+) -> list[Rows]:
+    jobs = [
+        Job(
+            prompt=TokenPrompt((*tokens.lead, *tokens.own[start:end])),
+            max_tokens=0,
+            prompt_logprobs=Readout(k),
+            score_from=len(tokens.lead) + first - start,
+        )
+        for start, first, end in some
+    ]
+    return [scored.rows for scored in await score_prompts(backend, jobs)]
+
+
+async def score_tokens(backend: Backend, tokens: Tokens, k: int = 0) -> AsyncIterator[Rows]:
+    """The rows of `tokens.own[tokens.first:]`, a part at a time."""
+    parts = in_parts(windows(len(tokens.own), room_in(backend, tokens), tokens.first), k)
+    while batch := list(itertools.islice(parts, 1 if k else _WINDOWS_AT_ONCE)):
+        for rows in await score_windows(backend, tokens, batch, k):
+            yield rows
+
+
+def measured(logprobs: Floats) -> np.ndarray:
+    """In float64, once it is sure that each can be part of a sum."""
+    if (logprobs <= ZERO_PROBABILITY).any():
+        raise ModelError("The model gave a token of the text probability zero, or none at all.")
+    return logprobs.astype(np.float64)
+
+
+def whole_row_size(backend: Backend) -> int | None:
+    """The size of the vocabulary, if the backend reports the probability of every token in it."""
+    size, most = backend.capabilities.vocab_size, backend.capabilities.max_logprobs
+    whole = size is not None and (most is None or most >= size)
+    return size if whole and backend.capabilities.prompt_alternatives else None
+
+
+async def _encode(backend: Backend, text: str) -> Tokens | None:
+    if not backend.capabilities.token_ids:
+        return None
+    if (tokenizer := backend.tokenizer) is not None:
+        lead, own = lead_ids(tokenizer), await in_thread(_plain_ids, tokenizer, text)
+    else:
+        try:
+            own = await backend.tokenize(TextPrompt(text, add_special_tokens=False))
+            added = added_around(own, await backend.tokenize(TextPrompt(text)))
+        except UnsupportedError:
+            return None
+        lead = added[0] if added else ()
+    return Tokens(lead, own, first=0 if lead else 1)
+
+
+def _plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A control token's spelling in the data is text like any other."""
+    control = any_of(tokenizer.controls)
+
+    def encode(chunk: str) -> list[int]:
+        stop_if_abandoned()
+        return tokenizer.encode_parts([chunk]) if control.search(chunk) else tokenizer.encode(chunk)
+
+    try:
+        return list(itertools.chain.from_iterable(encode_in_chunks(encode, text)))
+    except UnsupportedError as error:  # this text's fault, and no reason to give up on the others
+        raise RequestError(error.message, param="prompt") from error

@@ -1,0 +1,56 @@
+"""What each step of docs/labels.md gains on Banking77.
+
+    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples; by default all
+
+Writes 200 random rows of the test split to FOLDER/tickets.csv, and one of the other rows for each
+label to FOLDER/examples.csv. Each step is then scored, and checked with and without calibration.
+"""
+
+import csv
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.server import LOGPROBE, SHARED
+
+DATA = SHARED / "data/banking77"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = ["--reword", "--no-chat", "--template", r"Customer message: {text}\nTopic:"]
+STEPS = {"codes": [], "words": WORDS, "examples": [*WORDS, "--examples", "examples.csv"]}
+
+
+def write_tables(folder):
+    with (DATA / "test.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    random.Random(0).shuffle(rows)
+    examples = list({row["category"]: row for row in rows[200:]}.values())
+    random.Random(0).shuffle(examples)
+    for name, some in (("tickets.csv", rows[:200]), ("examples.csv", examples)):
+        with (folder / name).open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, ["text", "category"])
+            writer.writeheader()
+            writer.writerows(some)
+
+
+def main(folder, steps):
+    folder.mkdir(exist_ok=True)
+    write_tables(folder)
+
+    def run(*arguments):
+        subprocess.run([LOGPROBE, *arguments], cwd=folder, check=True)
+
+    for step in steps:
+        output = f"{step}.parquet"
+        if not (folder / output).exists():
+            labels = ["--labels-file", DATA / "categories.json"]
+            run("score", SMOL, "tickets.csv", *labels, *STEPS[step], "--output", output)
+        for flags in ([], ["--calibrate"]):
+            print(f"\n== {step}", *flags, flush=True)
+            run("evaluate", output, "--gold", "category", *flags)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:] or STEPS)

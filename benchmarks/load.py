@@ -2,12 +2,20 @@
 
 python benchmarks/load.py fairness   a one-token request during a 3,000-token scoring
 python benchmarks/load.py crowd      2,000 requests from 64 clients, on a tiny random model
+python benchmarks/load.py large      the largest requests: their time, memory and hold on /health
+python benchmarks/load.py growth     each route at a usual size and at ten times that
+python benchmarks/load.py soak       ten minutes of the crowd and the large requests together
+
+`large` and `growth` take arguments for `logprobe serve`, and `soak` a number of seconds.
 """
 
+import itertools
+import json
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -18,6 +26,11 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.load import alone, metrics, mixed_requests, together
 from support.server import serve
+
+SENTENCE = "The quick brown fox jumps over the lazy dog, and then it ran away. "
+CHAT, COMPLETIONS, LIKELIHOOD = "/v1/chat/completions", "/v1/completions", "/v1/likelihood"
+MEMORY_CAP = 1024
+"""In MiB above the idle server. Past it the server is killed, to spare the machine."""
 
 
 def mebibytes():
@@ -58,7 +71,9 @@ def fairness():
             )
 
 
-def crowd():
+@contextmanager
+def tiny_server():
+    """Yields its URL, and 2,000 mixed requests with the numbers that each gets alone."""
     from support.models import tiny_model
     from support.tokenizers import sentencepiece
 
@@ -68,18 +83,175 @@ def crowd():
         tokenizer.save_pretrained(folder)
         tiny_model(vocab_size=len(tokenizer), max_position_embeddings=1024).save_pretrained(folder)
         with serve(folder, "--cache-gb", 0) as url, httpx.Client(base_url=url) as client:
-            expected = alone(url, requests)
-            for first in range(0, len(requests), 500):
-                part = slice(first, first + 500)
-                outcomes, worst = together(
-                    url, requests[part], expected[part], clients=64, seed=first
-                )
-                print(f"{dict(outcomes)}, within {worst:.1e}, {mebibytes():.0f} MiB")
+            yield url, requests, alone(url, requests)
             time.sleep(1)
             seen = metrics(client)
     for name in ("cache_slots", "cache_slots_pinned", "requests_in_flight", "choices_waiting"):
         print(f"{name}: {seen[f'logprobe_{name}']:.0f}")
 
 
+def crowd_round(url, requests, expected, number):
+    first = number * 500 % len(requests)
+    part = slice(first, first + 500)
+    outcomes, worst = together(url, requests[part], expected[part], clients=64, seed=number * 500)
+    print(f"{dict(outcomes)}, within {worst:.1e}, {mebibytes():.0f} MiB", flush=True)
+
+
+def crowd():
+    with tiny_server() as (url, requests, expected):
+        for number in range(4):
+            crowd_round(url, requests, expected, number)
+
+
+def said(text):
+    return {"role": "user", "content": text}
+
+
+def text_of(size):
+    """Of `size` MiB."""
+    return SENTENCE * (size * 2**20 // len(SENTENCE))
+
+
+def after_ids(context, count):
+    return {"prompt": [5] * context, "candidates": [[5 + i] for i in range(count)]}
+
+
+def large_requests():
+    """Names, routes and bodies, made one at a time."""
+    for context in (60_000, 9600, 2000):
+        yield f"8,192 candidates after {context:,} ids", LIKELIHOOD, after_ids(context, 8192)
+    body = {"prompt": SENTENCE * 600, "candidates": [f" {i}" for i in range(300)]}
+    yield "300 candidates after too long a text", LIKELIHOOD, body
+    yield "a message of 60 MiB", CHAT, {"messages": [said(text_of(60))]}
+    for size in (10, 60):
+        yield f"a prompt of {size} MiB", COMPLETIONS, {"prompt": text_of(size)}
+    yield "100,000 messages", CHAT, {"messages": [said("Hi")] * 100_000}
+    yield "16,000 messages", CHAT, {"messages": [said("Hi")] * 16_000}
+    yield "10 million ids", COMPLETIONS, {"prompt": [5] * 10_000_000}
+    yield "2.9 million ids", COMPLETIONS, {"prompt": [300] * 2_900_000}
+    yield "3 million empty messages", CHAT, {"messages": [{}] * 3_000_000}
+    yield "30 MiB to tokenise", "/tokenize", {"prompt": text_of(30)}
+
+
+def encoded(body):
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def watch(url, name, route, body, idle):
+    """Sends one request, prints what it cost, and gives its seconds."""
+    content, peak, waits = encoded(body), 0.0, []
+    with httpx.Client(base_url=url, timeout=600) as client, ThreadPoolExecutor() as pool:
+
+        def send():
+            began = time.perf_counter()
+            return client.post(route, content=content), time.perf_counter() - began
+
+        def ask_health():
+            while not waits or not sent.done():
+                waits.append(client.get("/health").raise_for_status().elapsed.total_seconds())
+                time.sleep(0.05)
+
+        sent = pool.submit(send)
+        health = pool.submit(ask_health)
+        while not sent.done():
+            if (peak := max(peak, mebibytes() - idle)) > MEMORY_CAP:
+                psutil.Process().children()[0].kill()
+                sys.exit(f"{name}: over the cap of {MEMORY_CAP} MiB")
+            time.sleep(0.01)
+        health.result()
+    reply, seconds = sent.result()
+    outcome = 200 if reply.is_success else f"{reply.status_code} {reply.json()['error']['code']}"
+    print(
+        f"{name}: {outcome} in {seconds:.2f} s, {peak:.0f} MiB more, "
+        f"/health within {max(waits):.2f} s",
+        flush=True,
+    )
+    return seconds
+
+
+def warm(url):
+    """Gives the idle server's memory."""
+    httpx.post(url + CHAT, json={"messages": [said("Hi")], "max_tokens": 2}, timeout=600)
+    return mebibytes()
+
+
+def large(*arguments):
+    with serve(*arguments) as url:
+        idle = warm(url)
+        for name, route, body in large_requests():
+            watch(url, name, route, body, idle)
+
+
+def growth(*arguments):
+    """Every request has a salt of its own, so that none finds its prompt in the cache."""
+    salts = ({"cache_salt": str(number)} for number in itertools.count())
+    score, reply = {"max_tokens": 0, "echo": True, "logprobs": 5}, {"max_tokens": 1}
+    labels = [f" {i}" for i in range(8192)]
+    shapes = [
+        (
+            "prompts",
+            COMPLETIONS,
+            lambda n: {"prompt": [f"{i} {SENTENCE}" for i in range(16 * n)], **score},
+        ),
+        ("a prompt's length", COMPLETIONS, lambda n: {"prompt": SENTENCE * 12 * n, **score}),
+        ("n", COMPLETIONS, lambda n: {"prompt": SENTENCE, "n": 12 * n, "logprobs": 5}),
+        (
+            "new tokens",
+            "/completion",
+            lambda n: {"prompt": "A", "n_predict": 16 * n, "ignore_eos": True},
+        ),
+        ("messages", CHAT, lambda n: {"messages": [said(SENTENCE)] * 10 * n, **reply}),
+        (
+            "input",
+            "/v1/responses",
+            lambda n: {"input": [said(SENTENCE)] * 10 * n, "max_output_tokens": 1},
+        ),
+        (
+            "labels",
+            LIKELIHOOD,
+            lambda n: {"messages": [said(SENTENCE * 30)], "candidates": labels[: 100 * n]},
+        ),
+        (
+            "a context's length",
+            LIKELIHOOD,
+            lambda n: {"prompt": SENTENCE * 12 * n, "candidates": labels[:100]},
+        ),
+        ("text", "/tokenize", lambda n: {"prompt": SENTENCE * 3000 * n}),
+        ("ids", "/detokenize", lambda n: {"tokens": [100] * 50_000 * n}),
+    ]
+    with serve(*arguments) as url:
+        warm(url)
+
+        def compare(name, route, bodies):
+            salted = [body | next(salts) if "token" not in route else body for body in bodies]
+            small, big = (watch(url, f"{route}, {name}", route, b, mebibytes()) for b in salted)
+            print(f"    {big / small:.1f} times as long")
+
+        compare("100 and 8,192 ids", LIKELIHOOD, [after_ids(2000, n) for n in (100, 8192)])
+        for name, route, body in shapes:
+            compare(f"{name} x1 and x10", route, [body(1), body(10)])
+
+
+def soak(seconds=600):
+    """The large requests hang up after 5 s, so that some leave while they are being prepared."""
+    bodies = [(route, encoded(body)) for _, route, body in large_requests()]
+    with tiny_server() as (url, requests, expected), ThreadPoolExecutor() as pool:
+        end = time.monotonic() + float(seconds)
+
+        def send_large():
+            for route, content in itertools.cycle(bodies):
+                if time.monotonic() > end:
+                    return
+                with suppress(httpx.TimeoutException):
+                    assert httpx.post(url + route, content=content, timeout=5).status_code < 500
+
+        sender, rounds = pool.submit(send_large), itertools.count()
+        while not sender.done():
+            crowd_round(url, requests, expected, next(rounds))
+        sender.result()
+
+
 if __name__ == "__main__":
-    {"fairness": fairness, "crowd": crowd}.get("".join(sys.argv[1:]), lambda: sys.exit(__doc__))()
+    command, *given = sys.argv[1:] or [""]
+    commands = {each.__name__: each for each in (fairness, crowd, large, growth, soak)}
+    commands.get(command, lambda *_: sys.exit(__doc__))(*given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 import numpy as np
@@ -110,5 +111,6 @@ class GpuRunner(DeviceRunner, PackedRunner):
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return sys.maxsize
+    gc.collect()  # also, an old runner's graphs must not be freed while new ones are captured
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]

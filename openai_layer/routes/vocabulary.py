@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from base64 import b64encode
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, Tag
 
 from logprobe.contract import RequestError, Tokenizer, UnsupportedError
+from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import Json, json_response
 from logprobe.openai_layer.openapi import request_body
@@ -60,7 +60,7 @@ def add_vocabulary_routes(router: APIRouter, catalog: Catalog) -> None:
     @router.get("/vocabulary", tags=["Tokenizer"], response_model=Vocabulary)
     async def vocabulary(model: str | None = None) -> Response:
         """Every token's bytes, and which tokens are special."""
-        return json_response(await asyncio.to_thread(_describe, tokenizer_of(model)))
+        return json_response(await in_thread(_describe, tokenizer_of(model)))
 
     @router.post(
         "/tokenize_parts",
@@ -74,7 +74,7 @@ def add_vocabulary_routes(router: APIRouter, catalog: Catalog) -> None:
         tokenizer = tokenizer_of(body.model)
         if strays := {p for p in body.parts if isinstance(p, int)} - {*tokenizer.controls.values()}:
             raise RequestError(f"{min(strays)} is not the id of a control token.", param="parts")
-        ids = await asyncio.to_thread(tokenizer.encode_parts, body.parts)
+        ids = await in_thread(tokenizer.encode_parts, body.parts)
         return json_response({"tokens": ids})
 
 

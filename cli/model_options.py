@@ -43,6 +43,15 @@ FLAGS: dict[str, Any] = {
         _TORCH,
         "float32, bfloat16, float16, or auto: float32 on the CPU and the stored type on a GPU.",
     ),
+    "repeatable": Annotated[
+        bool | None,
+        typer.Option(
+            "--repeatable",
+            help="Insist on a runner whose values do not depend on the batch or the cache.",
+            rich_help_panel=_TORCH,
+            show_default=False,
+        ),
+    ],
     "device": _flag(str, _TORCH, "auto, cpu, cuda or cuda:N."),
     "threads": _flag(int, _GGUF, "How many CPU threads llama.cpp uses.", 1),
     "gpu_layers": _flag(int, _GGUF, "How many layers go to the GPU; -1 for all.", -1),
@@ -53,6 +62,9 @@ FLAGS: dict[str, Any] = {
     "upstream_key_env": _flag(str, _PROXY, "The environment variable that holds its API key."),
     "upstream_timeout": _flag(
         float, _PROXY, "The seconds that it may stay silent; by default 300."
+    ),
+    "upstream_provider": _flag(
+        str, _PROXY, "Behind a router such as OpenRouter, the one provider that may answer."
     ),
     "tokenizer": _flag(str, _PROXY, "A hub id or a folder, if not the one that the server names."),
 }

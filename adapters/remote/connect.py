@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+
+from anyio.from_thread import start_blocking_portal
 
 from logprobe.adapters.remote.dialects.llama_server import LlamaServer
 from logprobe.adapters.remote.dialects.lmdeploy import Lmdeploy
@@ -20,13 +20,19 @@ from logprobe.adapters.remote.dialects.vllm import Vllm
 from logprobe.adapters.remote.embeddings import EmbeddingProxy
 from logprobe.adapters.remote.failures import KeyRefusedError, NoRouteError, reading
 from logprobe.adapters.remote.identity import Choices
+from logprobe.adapters.remote.probing.tokens import probe_tokens
 from logprobe.adapters.remote.text_proxy import TextProxy
-from logprobe.adapters.remote.token_proxy import TokenProxy, probe_tokens
+from logprobe.adapters.remote.token_proxy import TokenProxy
 from logprobe.adapters.remote.traits import ALL_SAMPLING, GREEDY, Traits
 from logprobe.adapters.remote.upstream import Upstream
 from logprobe.adapters.token_backend import TokenBackend
-from logprobe.contract import Backend, LoadError, LogprobeError, RequestError
-from logprobe.contract.errors import OptionError, UpstreamError
+from logprobe.contract import Backend, LogprobeError, RequestError
+from logprobe.contract.errors import (
+    OptionError,
+    UpstreamError,
+    UpstreamTimeoutError,
+    UpstreamUnavailableError,
+)
 
 _log = logging.getLogger("logprobe.proxy")
 
@@ -39,7 +45,9 @@ _DIALECTS: dict[str, Callable[[Upstream, Choices], TokenDialect | TextDialect]] 
     "tgi": Tgi,
     "vllm": Vllm,
 }
-_BY_OWNER = {"llamacpp": "llama-server", "lmdeploy": "lmdeploy", "sglang": "sglang", "vllm": "vllm"}
+_BY_OWNER = {"llamacpp": "llama-server"} | {
+    name: name for name in ("lmdeploy", "sglang", "vllm")
+}
 _BY_ROUTE = {"ollama": ("/api/tags", "models"), "tgi": ("/info", "max_total_tokens")}
 
 
@@ -75,25 +83,26 @@ def connect(kind: str, upstream: Upstream, choices: Choices) -> Backend:
     """A model that generates nothing may still embed."""
     try:
         return _connect_to_generator(kind, upstream, choices)
-    except (LoadError, NoRouteError, RequestError) as failure:
-        # Ollama's route cuts a text that is too long, and does not say so.
-        if kind == "ollama" or isinstance(failure, OptionError):
+    except (OptionError, KeyRefusedError, UpstreamUnavailableError, UpstreamTimeoutError):
+        raise
+    except LogprobeError as failure:  # llama-server, for one, answers 500 for a BERT model
+        if kind == "ollama":  # its route cuts a text that is too long, and does not say so
             raise
         try:
             backend = EmbeddingProxy(upstream, choices)
         except LogprobeError:
             raise failure from None
-    _log.info("%s serves %a, with embeddings alone.", kind, backend.name)
-    return backend
+        _log.info("%s serves %a, with embeddings alone. %s", kind, backend.name, failure.message)
+        return backend
 
 
 def _connect_to_generator(kind: str, upstream: Upstream, choices: Choices) -> Backend:
-    """Asks for a few hundred tokens at most."""
+    """Makes a few dozen short requests."""
     with reading():
         dialect = _DIALECTS[kind](upstream, choices)
         # On a thread, since the caller may be a notebook with a loop of its own.
-        with ThreadPoolExecutor(1) as thread:
-            backend, found = thread.submit(asyncio.run, _probe(dialect, choices)).result()
+        with start_blocking_portal() as portal:
+            backend, found = portal.call(_probe, dialect, choices)
     backend.name = dialect.model  # type: ignore[attr-defined]
     _log.info("%s serves %a, with:", kind, dialect.model)
     for route, traits in found.items():
@@ -137,6 +146,9 @@ def describe(traits: Traits, *, rescores: bool) -> list[str]:
         lines.append(f"formats: {', '.join(sorted(traits.formats))}")
     if traits.tool_choices:
         lines.append("tools, without logprobs")
+    lines += ["images"] * traits.images + ["reasoning_effort"] * traits.reasoning_effort
+    if traits.logprobs_need_no_reasoning:
+        lines.append("logprobs only with reasoning_effort none")
     if lacking := sorted(ALL_SAMPLING - traits.sampling):
         lines.append(f"no {', '.join(lacking)}")
     return lines

@@ -8,7 +8,7 @@ import numpy as np
 
 from logprobe.adapters.huggingface.embeddings import OnlyEmbeds
 from logprobe.adapters.remote.failures import nonsense, reading
-from logprobe.adapters.remote.identity import Choices, pick_model
+from logprobe.adapters.remote.identity import Choices, hosted_model
 from logprobe.adapters.remote.upstream import Upstream
 from logprobe.contract.backend import Embeddings
 
@@ -18,11 +18,9 @@ class EmbeddingProxy(OnlyEmbeds):
         """Raises unless the upstream embeds a word."""
         super().__init__(context_length=None)
         self._upstream, self._url = upstream, f"{upstream.api}/embeddings"
+        self._routing = {"provider": choices.routing()} if choices.provider else {}
         with reading():
-            self.name = choices.model or pick_model(
-                [card["id"] for card in upstream.call_blocking(f"{upstream.api}/models")["data"]],
-                None,
-            )
+            self.name = hosted_model(upstream, choices)
             (item,) = upstream.call_blocking(self._url, self._body(["a"], None))["data"]
             float(item["embedding"][0])
 
@@ -42,7 +40,5 @@ class EmbeddingProxy(OnlyEmbeds):
         self._upstream.close()
 
     def _body(self, texts: Sequence[str], dimensions: int | None) -> dict[str, object]:
-        body: dict[str, object] = {"model": self.name, "input": list(texts)}
-        return (
-            body | {"encoding_format": "float"} | ({"dimensions": dimensions} if dimensions else {})
-        )
+        body = {"model": self.name, "input": list(texts), "encoding_format": "float"}
+        return {**body, **self._routing, **({"dimensions": dimensions} if dimensions else {})}

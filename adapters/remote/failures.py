@@ -13,7 +13,13 @@ from typing import Any
 
 import httpx
 
-from logprobe.contract import ContextLengthError, LogprobeError, RequestError, Sampling
+from logprobe.contract import (
+    ContextLengthError,
+    LogprobeError,
+    RequestError,
+    Sampling,
+    UnsupportedError,
+)
 from logprobe.contract.errors import UpstreamError, UpstreamTimeoutError, UpstreamUnavailableError
 
 _BUSY = {408, 429, 502, 503, 529}
@@ -21,6 +27,7 @@ _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|to
 _PARAMS = {field.name: field.name for field in fields(Sampling)} | {
     "stop": "stop",
     "response_format": "format",
+    "reasoning_effort": "reasoning_effort",
     "tools": "tools",
     "tool_choice": "tool_choice",
     "dimensions": "dimensions",
@@ -79,14 +86,16 @@ def from_transport(error: httpx.HTTPError, timeout: float) -> UpstreamError:
 
 def from_reply(status: int, body: Any, retry_after: str | None = None) -> LogprobeError:
     """`body` is any of the servers' error shapes, already rid of the key."""
+    details = body.get("error", body) if isinstance(body, dict) else body
+    details = details if isinstance(details, dict) else {"message": details}
+    said = _quote(details.get("message") or details.get("detail"))
+    if status == 403 and "logprobs" in said:  # as OpenAI answers for its reasoning models
+        return UnsupportedError(f"The upstream server refused the request{said}", param="logprobs")
     if status in (401, 403):  # not quoted: OpenAI's message repeats a part of the key
         return KeyRefusedError(
             f"The upstream server wants a valid key (status {status}). Its operator names the "
             "environment variable that holds one with --upstream-key-env."
         )
-    details = body.get("error", body) if isinstance(body, dict) else body
-    details = details if isinstance(details, dict) else {"message": details}
-    said = _quote(details.get("message") or details.get("detail"))
     if status in (400, 413, 422):
         if _TOO_LONG.search(f"{said} {details.get('code')}"):
             return ContextLengthError(

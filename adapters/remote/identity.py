@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from logprobe.adapters.extras import require
+from logprobe.adapters.remote.failures import reading
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import LoadError, Tokenizer
-from logprobe.contract.errors import OptionError
+from logprobe.contract import LoadError, RequestError, Tokenizer
+from logprobe.contract.errors import OptionError, UpstreamError, UpstreamUnavailableError
 
 _SAMPLE = "Hello, world! The naïve café's 12345 tokens:\n\n  日本語 😀 end"
+_CHAT = [{"role": "user", "content": "Hello"}]
+
+_log = logging.getLogger("logprobe.proxy")
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,12 @@ class Choices:
     model: str | None = None
     tokenizer: str | None = None
     max_model_len: int | None = None
+    provider: str | None = None
+
+    def routing(self) -> Json:
+        """OpenRouter's `provider`, under which no request goes to one that would drop a field."""
+        pinned = {"only": [self.provider], "allow_fallbacks": False} if self.provider else {}
+        return {"require_parameters": True, **pinned}
 
 
 def pick_model(names: Sequence[str], wanted: str | None) -> str:
@@ -31,6 +43,17 @@ def pick_model(names: Sequence[str], wanted: str | None) -> str:
     listed = ", ".join(map(ascii, names[:12])) + ", ..." * (len(names) > 12)
     problem = "is needed" if wanted is None else f"cannot be '{wanted}'"
     raise OptionError("upstream_model", f"{problem}: the upstream server has {listed}.")
+
+
+def hosted_model(upstream: Upstream, choices: Choices) -> str:
+    """The name to ask for. Many hosts list no models, or not all, so a given one is not checked."""
+    if choices.model:
+        return choices.model
+    if deployment := re.search(r"/deployments/([^/]+)$", upstream.api):  # Azure
+        return deployment[1]
+    listing = upstream.call_blocking(f"{upstream.api}/models")
+    cards = listing if isinstance(listing, list) else listing["data"]  # Together's list is bare
+    return pick_model([card["id"] for card in cards], None)
 
 
 def model_cards(upstream: Upstream) -> dict[str, Json]:
@@ -70,6 +93,37 @@ def matching_tokenizer(
             f"must name the model's tokenizer: '{name}' gives other ids than the server.",
         )
     return tokenizer
+
+
+def check_template(
+    tokenizer: Tokenizer, choices: Choices, encode_upstream: Callable[[list[Json]], list[int]]
+) -> None:
+    """Compares our prompt for a chat with the server's, whose flags may name another template."""
+    try:
+        text = tokenizer.render_chat(
+            _CHAT, add_generation_prompt=True, continue_final_message=False, variables={}
+        )
+        with reading():
+            theirs = tokenizer.decode(encode_upstream(_CHAT))
+    except UpstreamUnavailableError:
+        raise
+    except (RequestError, UpstreamError):  # one of us has no template, or it has no such route
+        return
+    # A template may write today's date, and the server may be in another time zone.
+    if re.sub(r"\d", "", theirs) != re.sub(r"\d", "", tokenizer.decode(tokenizer.encode(text))):
+        distrust_template(tokenizer, choices)
+
+
+def distrust_template(tokenizer: Tokenizer, choices: Choices) -> None:
+    """Takes chat away, unless the operator chose this tokenizer and so its template."""
+    if choices.tokenizer:
+        _log.warning("Chats get the template of --tokenizer, which is not the upstream server's.")
+    else:
+        tokenizer.chat_template = None
+        _log.warning(
+            "Chats are refused: the upstream server has another chat template than its model's "
+            "own. Name a tokenizer that has the wanted one with --tokenizer."
+        )
 
 
 def _if_there(kind: Any, name: str) -> Any:

@@ -1,10 +1,11 @@
-"""The choices of one request, run side by side."""
+"""Runs choices side by side, as many at once as the upstream has room for."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -52,3 +53,25 @@ class Places:
         if current is None or current[0] is not loop:  # a semaphore serves one loop
             current = self._current = loop, asyncio.Semaphore(self._count)
         return current[1]
+
+
+class TokenBudget:
+    """How many tokens the requests that are upstream may hold together. Others wait, in order."""
+
+    def __init__(self) -> None:
+        self.limit = math.inf
+        self._used = 0
+        self._queue, self._freed = Places(1), asyncio.Event()
+
+    @asynccontextmanager
+    async def holding(self, tokens: int) -> AsyncIterator[None]:
+        async with self._queue.one():
+            while self._used and self._used + tokens > self.limit:
+                self._freed = asyncio.Event()
+                await self._freed.wait()
+            self._used += tokens
+        try:
+            yield
+        finally:
+            self._used -= tokens
+            self._freed.set()

@@ -8,11 +8,22 @@ from logprobe.adapters.registry import Plugin
 from logprobe.contract import Backend, LoadError, LogprobeError
 from logprobe.contract.errors import OptionError
 
-_NOT_TAKEN = {
-    "llama-server": {"tokenizer"},
-    "ollama": {"tokenizer"},
-    "openai": {"tokenizer", "max_model_len"},
+_TOKENIZED = {"tokenizer", "max_model_len"}
+_TAKEN = {
+    "llama-server": {"max_model_len"},
+    "lmdeploy": _TOKENIZED,
+    "logprobe": set[str](),
+    "ollama": {"max_model_len"},
+    "openai": {"upstream_provider"},
+    "sglang": _TOKENIZED,
+    "tgi": _TOKENIZED,
+    "vllm": _TOKENIZED,
 }
+"""The options that only some proxies take."""
+
+
+def _not_taken(kind: str) -> set[str]:
+    return set().union(*_TAKEN.values()) - _TAKEN[kind]
 
 
 def is_url(model: str) -> bool:
@@ -26,6 +37,7 @@ def _plugin(given: str | None, summary: str) -> Plugin:
         upstream_model: str | None = None,
         upstream_key_env: str | None = None,
         upstream_timeout: float = 300.0,
+        upstream_provider: str | None = None,
         tokenizer: str | None = None,
         max_model_len: int | None = None,
     ) -> Backend:
@@ -34,12 +46,19 @@ def _plugin(given: str | None, summary: str) -> Plugin:
         from logprobe.adapters.remote.upstream import Upstream
 
         upstream = Upstream(model, key_env=upstream_key_env, timeout=upstream_timeout)
+        choices = Choices(upstream_model, tokenizer, max_model_len, upstream_provider)
+        options = {
+            "tokenizer": tokenizer,
+            "max_model_len": max_model_len,
+            "upstream_provider": upstream_provider,
+        }
         try:
-            kind = given or detect(upstream)
-            for option, value in {"tokenizer": tokenizer, "max_model_len": max_model_len}.items():
-                if value is not None and option in _NOT_TAKEN.get(kind, ()):
-                    raise OptionError(option, f"is not an option of the backend '{kind}'.")
-            return connect(kind, upstream, Choices(upstream_model, tokenizer, max_model_len))
+            with upstream.starting():
+                kind = given or detect(upstream)
+                for option in sorted(_not_taken(kind)):
+                    if options[option] is not None:
+                        raise OptionError(option, f"is not an option of the backend '{kind}'.")
+                return connect(kind, upstream, choices)
         except LogprobeError as error:
             upstream.close()
             if isinstance(error, LoadError):
@@ -48,7 +67,7 @@ def _plugin(given: str | None, summary: str) -> Plugin:
             raise LoadError(f"Cannot serve {upstream.root}{as_what}. {error.message}") from error
 
     parameters = inspect.signature(load).parameters.values()
-    taken = [p for p in parameters if p.name not in _NOT_TAKEN.get(given or "", ())]
+    taken = [p for p in parameters if not given or p.name not in _not_taken(given)]
     load.__signature__ = inspect.Signature(taken)  # type: ignore[attr-defined]
     return Plugin(load=load, summary=summary, claims=lambda model: not given and is_url(model))
 

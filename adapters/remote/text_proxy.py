@@ -9,7 +9,7 @@ from dataclasses import replace
 from logprobe.adapters.remote.dialects.text_dialect import Routes, TextDialect, Usage
 from logprobe.adapters.remote.failures import cut_off, nonsense, reading
 from logprobe.adapters.remote.merge import Places, merge
-from logprobe.adapters.remote.probing import PROMPT, Sample, Sampler
+from logprobe.adapters.remote.probing.values import PROMPT, Sample, Sampler
 from logprobe.adapters.remote.traits import Traits, effective, not_raw
 from logprobe.adapters.remote.transcript import Transcript, numbered
 from logprobe.adapters.remote.upstream import CONNECTIONS
@@ -32,6 +32,7 @@ from logprobe.contract import (
     TextPrompt,
     UnsupportedError,
 )
+from logprobe.contract.jobs import images_of
 
 _PLAIN_CHAT = ChatPrompt(messages=())
 _TEMPLATE_TOKENS = 512
@@ -60,6 +61,8 @@ class TextProxy(Backend):
             sampling=frozenset().union(*(traits.sampling for traits in present)),
             formats=routes.chat.formats if routes.chat else frozenset(),
             tool_choices=routes.chat.tool_choices if routes.chat else frozenset(),
+            images=bool(routes.chat and routes.chat.images),
+            reasoning_effort=bool(routes.chat and routes.chat.reasoning_effort),
         )
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
@@ -94,6 +97,10 @@ class TextProxy(Backend):
                 field := "format" if job.format else traits.distortion(job.sampling)
             ):
                 raise not_raw(field)
+            thinks = isinstance(prompt, ChatPrompt) and prompt.reasoning_effort != "none"
+            if job.logprobs and thinks and traits.logprobs_need_no_reasoning:
+                message = "This model gives logprobs only where 'reasoning_effort' is 'none'."
+                raise UnsupportedError(message, param="logprobs")
         if job.logprobs and job.tool_choice.mode != "none":
             raise _unscored("tool_call")
         self._dialect.check(job)
@@ -124,10 +131,13 @@ class TextProxy(Backend):
         if not (context and job.max_tokens):
             return
         texts = [prompt.text] if isinstance(prompt, TextPrompt) else []
-        texts += [m.content for m in prompt.messages] if isinstance(prompt, ChatPrompt) else []
+        plain = not images_of(prompt)
+        if isinstance(prompt, ChatPrompt):
+            texts = [message.content + message.reasoning for message in prompt.messages]
+            plain &= not (prompt.tools or prompt.has_calls)
         # A token has at least one byte, so most prompts need not be counted.
         at_most = _TEMPLATE_TOKENS + sum(len(text.encode()) + 16 for text in texts)
-        if at_most + job.max_tokens <= context:
+        if plain and at_most + job.max_tokens <= context:
             return
         if (size := await self._prompt_tokens(job)) + job.max_tokens > context:
             raise ContextLengthError(
@@ -204,7 +214,10 @@ class TextProxy(Backend):
 
     async def _prompt_tokens(self, job: Job) -> int:
         """Only a reply's last chunk counts the prompt, so this asks for the shortest reply."""
-        parts = self._dialect.generate(Job(prompt=job.prompt, max_tokens=1))
+        shortest = Job(
+            prompt=job.prompt, max_tokens=self._dialect.least_limit, tool_choice=job.tool_choice
+        )
+        parts = self._dialect.generate(shortest)
         usages = [part.usage async for part in parts if part.usage]
         return _counted(usages[-1] if usages else None).prompt
 
@@ -230,12 +243,14 @@ def _own_way(name: str) -> UnsupportedError:
     )
 
 
-def sampler(dialect: TextDialect, *, chat: bool) -> Sampler:
+def sampler(dialect: TextDialect, *, chat: bool, effort: str | None = None) -> Sampler:
     """For probing one of the dialect's routes."""
-    prompt = ChatPrompt(messages=(Message("user", PROMPT),)) if chat else TextPrompt(PROMPT)
+    asked = ChatPrompt(messages=(Message("user", PROMPT),), reasoning_effort=effort)
+    prompt = asked if chat else TextPrompt(PROMPT)
 
     async def sample(sampling: Sampling, limit: int, k: int | None) -> Sample:
         readout = None if k is None else Readout(k)
+        limit = max(limit, dialect.least_limit) if chat else limit
         job = Job(prompt=prompt, max_tokens=limit, sampling=sampling, logprobs=readout)
         parts = [part async for part in dialect.generate(job)]
         _counted(next((part.usage for part in parts if part.usage), None))

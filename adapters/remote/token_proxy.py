@@ -10,26 +10,22 @@ from dataclasses import replace
 from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect
 from logprobe.adapters.remote.failures import cut_off, nonsense, reading
 from logprobe.adapters.remote.merge import Places, merge
-from logprobe.adapters.remote.probing import PROMPT, Sample, probe_values, repeats_with_seed
 from logprobe.adapters.remote.rows import check_ids, to_rows
 from logprobe.adapters.remote.traits import Traits, effective, not_raw
 from logprobe.contract import (
     ContextLengthError,
     Output,
     Readout,
-    RequestError,
     Rows,
     Sampling,
     Task,
     TokenModel,
     UnsupportedError,
 )
-from logprobe.contract.errors import UpstreamError
 from logprobe.contract.likelihood.seams import shared_length
-from logprobe.contract.shapes import ChoiceFormat
 
 _GREEDY = Sampling(temperature=0.0)
-_RESCORED_TOGETHER = 16
+_FIRST_RESCORED = 16
 
 
 class TokenProxy(TokenModel):
@@ -64,7 +60,20 @@ class TokenProxy(TokenModel):
         readout = task.logprobs
         if field and readout and (self._cannot_score(readout) or not self._traits.takes_any_ids):
             raise not_raw(field)
+        if task.format and not self._binds_format(task.ids):
+            raise UnsupportedError(
+                "The upstream server holds a reply to a format, or to a tool, only once its "
+                "reasoning is over. Switch thinking off, as 'chat_template_kwargs' can with "
+                "'enable_thinking'.",
+                param="format",
+            )
         self._dialect.check(task)
+
+    def _binds_format(self, ids: Sequence[int]) -> bool:
+        closer, end = self._traits.formats_after, len(ids)
+        while end and self._dialect.tokenizer.pieces[ids[end - 1]].isspace():
+            end -= 1
+        return tuple(ids[end - len(closer) : end]) == closer
 
     def _distortion(self, task: Task) -> str | None:
         return "format" if task.format else self._traits.distortion(task.sampling)
@@ -133,13 +142,18 @@ class TokenProxy(TokenModel):
         return self._checked(task, _only(ready) if ready else self._dialect.generate(task))
 
     async def _rescored(self, task: Task, readout: Readout) -> AsyncGenerator[Burst, None]:
-        """No sampler touches a prompt's values, so the new tokens are scored again as one."""
+        """No sampler touches a prompt's values, so the new tokens are scored again as one.
+
+        Each pass may compute the whole prompt anew. So there is one at the end or, for a stream,
+        each takes as many tokens as all before it.
+        """
         ids, done = list(task.ids), len(task.ids)
         source = self._checked(blind := replace(task, logprobs=None), self._dialect.generate(blind))
         async with aclosing(source):
             async for burst in source:
                 ids += burst.ids
-                if burst.finish or len(ids) - done >= _RESCORED_TOGETHER:
+                due = len(ids) - done >= max(_FIRST_RESCORED, done - len(task.ids))
+                if burst.finish or (due and not task.whole):
                     longer = replace(task, ids=ids)
                     rows = (await self._score(longer, done, readout)).rows if ids[done:] else ()
                     yield replace(burst, ids=ids[done:], rows=rows)
@@ -220,58 +234,3 @@ def _share_prefixes(tasks: Sequence[Task]) -> dict[int, _Prompt]:
         if task.prompt_logprobs:
             prompts[index] = previous = _Prompt(task, task.prompt_logprobs, previous)
     return prompts
-
-
-async def probe_tokens(dialect: TokenDialect) -> Traits:
-    """Narrows the dialect's traits down to what this server, as it was started, does."""
-    tokenizer, traits = dialect.tokenizer, dialect.traits
-    ids = [*tokenizer.prefix_ids, *tokenizer.encode(PROMPT), *tokenizer.suffix_ids]
-
-    async def bursts(sampling: Sampling, limit: int, readout: Readout | None) -> list[Burst]:
-        task = Task(ids=ids, max_tokens=limit, sampling=sampling, logprobs=readout)
-        return [burst async for burst in dialect.generate(task)]
-
-    async def sample(sampling: Sampling, limit: int, k: int | None) -> Sample:
-        got = await bursts(sampling, limit, None if k is None else Readout(k))
-        tokens = [token for burst in got for token in burst.ids]
-        return Sample(tokens, [list(row.top.values()) for burst in got for row in burst.rows])
-
-    (best,) = [token for burst in await bursts(_GREEDY, 1, None) for token in burst.ids]
-    traits = await probe_values(
-        sample, traits, {best: -100} if "logit_bias" in traits.sampling else None
-    )
-    if "seed" in traits.sampling and not await repeats_with_seed(sample):
-        traits = replace(traits, sampling=traits.sampling - {"seed"})
-    if traits.formats and not await _obeys_formats(dialect, ids):
-        traits = replace(traits, formats=frozenset())
-    if traits.logprobs and traits.named_ids:
-        named = tuple({ids[0], ids[-1]})
-        try:
-            got = await bursts(_GREEDY, 1, Readout(0, named))
-        except RequestError:
-            got = []
-        # Older servers ignore the field without a word.
-        seen = {token for burst in got for row in burst.rows for token in (*row.top, *row.others)}
-        traits = replace(traits, named_ids=seen.issuperset(named))
-    if traits.logprobs and traits.scores_prompt:
-        try:
-            rows = (await dialect.score(Task(ids=ids), len(ids) - 2, Readout())).rows
-            to_rows(rows, Readout(), len(tokenizer.pieces))
-        except RequestError:
-            rows = ()
-        except UpstreamError as error:
-            if error.code != "upstream_bad_reply":
-                raise
-            rows = ()
-        traits = replace(traits, scores_prompt=[row.token for row in rows] == ids[-2:])
-    return traits
-
-
-async def _obeys_formats(dialect: TokenDialect, ids: Sequence[int]) -> bool:
-    """Older servers ignore the field without a word."""
-    task = Task(ids=ids, max_tokens=3, sampling=_GREEDY, format=ChoiceFormat(("qzx",)))
-    try:
-        tokens = [token async for burst in dialect.generate(task) for token in burst.ids]
-    except RequestError:
-        return False
-    return b"".join(dialect.tokenizer.pieces[token] for token in tokens).startswith(b"qzx")

@@ -34,10 +34,15 @@ class Traits:
     cache_salt: bool = False
     formats: frozenset[FormatKind] = frozenset()
     """Under any of them, generated values are taken not to be raw."""
+    formats_after: tuple[int, ...] = ()
+    """The ids that close a reasoning block, where a format binds only a reply that follows them."""
     tool_choices: frozenset[ToolMode] = frozenset()
     distorted_by: frozenset[str] = frozenset()
     """The fields of `Sampling`, and `GREEDY`, under which generated values are not raw."""
     floor_is_unmeasured: bool = False
+    images: bool = False
+    reasoning_effort: bool = False
+    logprobs_need_no_reasoning: bool = False
 
     def distortion(self, sampling: Sampling) -> str | None:
         """The first field of `sampling` that would change the values that come back."""
@@ -62,6 +67,9 @@ class Traits:
             prompt_logprobs=self.logprobs and self.scores_prompt,
             logprob_token_ids=self.logprobs and self.named_ids,
             logprobs_modes=frozenset(["raw_logprobs"] if self.logprobs else []),
+            prompt_alternatives=self.prompt_alternatives,
+            images=self.images,
+            reasoning_effort=self.reasoning_effort,
             sampling=self.sampling,
             formats=self.formats,
             tool_choices=self.tool_choices,
@@ -85,6 +93,11 @@ def effective(sampling: Sampling, max_tokens: int | None) -> Sampling:
     if sampling.temperature == 0 or sampling.top_p == 0 or sampling.top_k == 1:
         return replace(sampling, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0, seed=None)
     return sampling
+
+
+def repeatable_seed(seed: int | None) -> int | None:
+    """vLLM and llama.cpp read a seed of -1 as none at all."""
+    return 2**31 - 1 if seed == -1 else seed
 
 
 def not_raw(field: str) -> UnsupportedError:

@@ -39,7 +39,7 @@ class Transcript:
         self._received += len(part.entries)
         self._surplus += sum(len(entry.piece) for entry in part.entries) - len(part.text.encode())
         self._ends_blank = not part.entries[-1].piece if part.entries else self._ends_blank
-        self._splittable |= not part.text.isascii()
+        self._splittable |= part.may_be_merged or not part.text.isascii()
         if not (self._wary and self._splittable):
             yield from self._match()
             if not self.stopped:

@@ -25,7 +25,11 @@ RETRIES = 2
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 10.0
 """A longer Retry-After is passed on to the client, whose own time-out we do not know."""
+LONGEST_PAUSE_AT_START = 120.0
+"""Rate limits count by the minute, and probing takes some dozens of requests."""
 CONNECTIONS = 64
+
+_log = logging.getLogger("logprobe.proxy")
 
 # stamina warns of each retry with a bare event name, which tells an operator nothing.
 logging.getLogger("stamina").addFilter(
@@ -37,17 +41,21 @@ class Upstream:
     """`root` is the server's URL without /v1, and `api` where its OpenAI routes are."""
 
     def __init__(self, url: str, *, key_env: str | None = None, timeout: float = 300.0) -> None:
-        base = check_url(url)
+        base, self._query = check_url(url)
         self.root = base.removesuffix("/v1")
         self.api = base if httpx.URL(base).path.strip("/") else f"{base}/v1"
         if not 0 < timeout < 1e9:
             raise OptionError("upstream_timeout", "must be a number of seconds above 0.")
+        self.explain = from_reply
+        """Makes our error of a reply that is a failure."""
         self._timeout = timeout
         self._key = None if key_env is None else _read_key(key_env)
         self._headers = httpx.Headers(
             {"content-type": "application/json", "user-agent": "logprobe"}
         )
-        if self._key:
+        if self._key and self._query:  # only Azure's URLs have one
+            self._headers["api-key"] = self._key
+        elif self._key:
             self._headers["authorization"] = f"Bearer {self._key}"
         # Waiting for one of our own connections is no fault of the upstream's.
         self._waits = httpx.Timeout(timeout, connect=min(timeout, 10), pool=None).as_dict()
@@ -74,6 +82,24 @@ class Upstream:
             wait_jitter=FIRST_PAUSE,
         )
         self._send, self._send_blocking = retried(self._try), retried(self._try_blocking)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Within this, a rate limit is waited out, since there is no client to pass it on to."""
+        usual = self._send, self._send_blocking
+        patient = stamina.retry(
+            on=_pause_at_start,
+            attempts=5,
+            timeout=None,
+            wait_initial=20 * FIRST_PAUSE,
+            wait_max=LONGEST_PAUSE_AT_START,
+            wait_jitter=0,
+        )
+        self._send, self._send_blocking = patient(usual[0]), patient(usual[1])
+        try:
+            yield
+        finally:
+            self._send, self._send_blocking = usual
 
     def call_blocking(self, url: str, body: Json | None = None) -> Any:
         """`call`, for a thread that may wait."""
@@ -113,7 +139,7 @@ class Upstream:
 
     def _request(self, url: str, body: Json | None) -> httpx.Request:
         if url not in self._urls:
-            self._urls[url] = httpx.URL(url)
+            self._urls[url] = httpx.URL(url).copy_merge_params(self._query)
         return httpx.Request(
             "GET" if body is None else "POST",
             self._urls[url],
@@ -139,7 +165,7 @@ class Upstream:
         if response.is_success:
             return response
         retry_after = response.headers.get("retry-after")
-        raise from_reply(response.status_code, self._error(response.content), retry_after)
+        raise self.explain(response.status_code, self._error(response.content), retry_after)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -158,7 +184,7 @@ class Upstream:
             code = error.get("code") if isinstance(error, dict) else None
             kind = value.get("error_type")
             status = code if isinstance(code, int) else _TGI_STATUS.get(str(kind), 500)
-            raise from_reply(status, self._error(data))
+            raise self.explain(status, self._error(data))
         return value
 
     def _error(self, data: bytes) -> Any:
@@ -173,7 +199,7 @@ class Upstream:
 _TGI_STATUS = {"validation": 422, "overloaded": 429}
 
 
-def _pause(error: Exception) -> bool | float:
+def _pause(error: BaseException) -> bool | float:
     """Whether to try again, or the seconds after which the upstream asked for that."""
     if isinstance(error, UpstreamUnavailableError):
         asked = error.retry_after or 0.0
@@ -183,20 +209,30 @@ def _pause(error: Exception) -> bool | float:
     return isinstance(error, httpx.HTTPError) and not slow
 
 
-def check_url(url: str) -> str:
-    """`url` without a last slash. The error does not repeat it, since it may hold a secret."""
+def _pause_at_start(error: BaseException) -> bool | float:
+    if not (isinstance(error, UpstreamUnavailableError) and error.code == "upstream_rate_limited"):
+        return False
+    if (asked := error.retry_after or 0.0) > LONGEST_PAUSE_AT_START:
+        return False
+    _log.warning("Waiting for a rate limit to pass. %s", error.message)
+    return asked or True
+
+
+def check_url(url: str) -> tuple[str, dict[str, str]]:
+    """`url` without a last slash, and its query. No error repeats it: it may hold a secret."""
     try:
         parsed = httpx.URL(url)
     except httpx.InvalidURL:
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
         raise LoadError("A proxy takes a server's URL, such as http://127.0.0.1:8080.")
-    if parsed.userinfo or parsed.query or parsed.fragment:
+    if parsed.userinfo or set(parsed.params) - {"api-version"} or parsed.fragment:
         raise LoadError(
-            "A server's URL cannot hold a password or a query. Put the key in an environment "
-            "variable, and name that with --upstream-key-env."
+            "A server's URL cannot hold a password, or any query but Azure's api-version. Put the "
+            "key in an environment variable, and name that with --upstream-key-env."
         )
-    return str(parsed).rstrip("/?#")
+    base = str(parsed.copy_with(query=None)).rstrip("/?#")
+    return base.removesuffix("/chat/completions"), dict(parsed.params)
 
 
 def _forward_proxy(url: httpx.URL) -> str | None:

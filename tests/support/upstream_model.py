@@ -124,12 +124,16 @@ class Step:
     finish: str | None
 
 
-def generate(prompt, limit, p):
-    """`p` has vLLM's names for the sampler's settings. None is unset."""
+def generate(prompt, limit, p, says=None):
+    """`p` has vLLM's names for the sampler's settings. None is unset.
+
+    With `says`, each token is masked so that the reply is that text, as a format would do.
+    """
     p = {name: value for name, value in p.items() if value is not None}
     ids, seed = list(prompt), p.get("seed")
     rng = np.random.default_rng(None if seed is None else seed % 2**64)
     ends = [*p.get("stop_token_ids", ()), *([] if p.get("ignore_eos") else [END])]
+    forced = None if says is None else [*encode(says, False), END]
     for count in range(limit):
         row = (raw := logits(ids)).copy()
         seen, penalty = sorted(set(ids)), p.get("repetition_penalty", 1)
@@ -140,6 +144,8 @@ def generate(prompt, limit, p):
             row[int(token)] += bias
         if count < p.get("min_tokens", 0):
             row[ends] = -np.inf
+        if forced:
+            row[np.arange(SIZE) != forced[count]] = -np.inf
         temperature = p.get("temperature", 1)
         scaled = normalized(row / max(temperature or 1, 1e-5))
         cut = _truncated(scaled, p) if temperature else scaled

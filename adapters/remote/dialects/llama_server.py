@@ -12,11 +12,14 @@ from logprobe.adapters.remote.dialects.llama_tokenizer import LlamaTokenizer
 from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect
 from logprobe.adapters.remote.failures import nonsense
 from logprobe.adapters.remote.identity import Choices, model_cards, pick_model
+from logprobe.adapters.remote.merge import TokenBudget
 from logprobe.adapters.remote.rows import Row, check_ids
+from logprobe.adapters.remote.schemas import check_keywords
 from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import LoadError, Readout, Sampling, Task
-from logprobe.contract.errors import UpstreamError
+from logprobe.contract import LoadError, Readout, Sampling, Task, UnsupportedError
+from logprobe.contract.errors import UpstreamError, UpstreamUnavailableError
+from logprobe.contract.shapes import JsonFormat
 
 _FORCE = 1e4
 _LONGEST_BURST = 8
@@ -25,6 +28,7 @@ _RANKED = 32
 _MOST_FORCED = 4
 """For more tokens of one row than this, a longer list is the quicker way."""
 _GREEDY = Sampling(temperature=0)
+_CACHE_FULL = "Context size has been exceeded"
 
 # The server's own flags may set any of these.
 _FIXED: Json = {
@@ -61,13 +65,17 @@ class LlamaServer(TokenDialect):
         self.places = min(self.places, props["total_slots"])
         self.tokenizer = tokenizer = LlamaTokenizer(upstream, props, card["meta"]["n_vocab"])
         self._filler = tokenizer.filler
+        self._unforceable: set[int] = set()
+        self._context: int = props["default_generation_settings"]["n_ctx"]
+        self._cache = TokenBudget()
         self._fragile = self._fails_on_stray_bytes()
         self.traits = Traits(
             sampling=ALL_SAMPLING,
-            context_length=props["default_generation_settings"]["n_ctx"],
+            context_length=self._context,
             named_ids=True,
             scores_prompt=True,
             prompt_named_ids=True,
+            formats=frozenset({"json"}),
             floor_is_unmeasured=True,  # its float32 probabilities underflow near -103
         )
 
@@ -82,6 +90,13 @@ class LlamaServer(TokenDialect):
             return True
         return False
 
+    def check(self, task: Task) -> None:
+        check_keywords(task.format)
+        for name in ("presence_penalty", "frequency_penalty"):
+            if task.format and getattr(task.sampling, name):
+                message = f"The upstream server cannot apply '{name}' within a format."
+                raise UnsupportedError(message, param=name)
+
     async def generate(self, task: Task) -> AsyncGenerator[Burst, None]:
         sampling, readout, ids = task.sampling, task.logprobs, list(task.ids)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
@@ -89,13 +104,18 @@ class LlamaServer(TokenDialect):
         while left := len(task.ids) + task.max_tokens - len(ids):
             made = ids[len(task.ids) :]
             limit, bias = min(left, self._burst(sampling, len(made))), _bias(task, made)
-            drawn = {"seed": zlib.crc32(b"%d %d" % (seed, len(made))) >> 1}
+            extra: Json = {"seed": zlib.crc32(b"%d %d" % (seed, len(made))) >> 1}
+            if isinstance(task.format, JsonFormat):
+                if made:  # each request would start the format anew
+                    raise nonsense("a reply in a format that it did not finish")
+                limit, extra["json_schema"] = left, task.format.schema
             try:
-                reply = await self._complete(_body(ids, limit, sampling, bias, width) | drawn)
+                reply = await self._complete(_body(ids, limit, sampling, bias, width) | extra)
             except UpstreamError as error:
-                if not (self._fragile and limit > 1 and error.code == "upstream_error"):
+                stray = self._fragile and limit > 1 and error.code == "upstream_error"
+                if task.format or not stray:
                     raise
-                reply = await self._complete(_body(ids, 1, sampling, bias, width) | drawn)
+                reply = await self._complete(_body(ids, 1, sampling, bias, width) | extra)
             new = reply["tokens"]
             check_ids(new, len(self.tokenizer.pieces))
             if not 0 < len(new) <= limit:
@@ -142,23 +162,25 @@ class LlamaServer(TokenDialect):
         return Scores(rows, cached)
 
     async def _row(self, prefix: Sequence[int], token: int, readout: Readout) -> tuple[Row, int]:
-        """A forced token's value stays raw. But one that is not whole characters gets no entry."""
+        """A forced token's value stays raw. One that cannot be forced is found in a list."""
         wanted = dict.fromkeys((token, *readout.logprob_token_ids))
         size = len(self.tokenizer.pieces)
         width, cached = min(max(readout.k, _RANKED), size), None
         top: dict[int, Any] = {}
         others: dict[int, Any] = {}
         while missing := [each for each in wanted if each not in top and each not in others]:
-            whole = [each for each in missing if _is_text(self.tokenizer.pieces[each])]
+            whole = [each for each in missing if self._can_force(each)]
             listing = not top or whole != missing or len(missing) > _MOST_FORCED
-            if listing and top:
-                if width == size:
-                    raise nonsense("a vocabulary without one of its tokens")
-                width = min(16 * width, size)
+            if listing and top and width == size:
+                raise nonsense("a vocabulary without one of its tokens")
+            asked = min(16 * width, size) if listing and top else width
             forced = whole[0] if whole else self._filler
-            body = _body(prefix, 1, _GREEDY, [[forced, _FORCE]], width if listing else 1)
+            body = _body(prefix, 1, _GREEDY, [[forced, _FORCE]], asked if listing else 1)
             reply = await self._complete(body)
-            (entry,) = reply["completion_probabilities"]
+            if reply["tokens"] != [forced] and forced != self._filler:
+                self._unforceable.add(forced)  # the file's `suppress_tokens` outweigh any bias
+                continue
+            (entry,), width = reply["completion_probabilities"], asked
             if entry["id"] != forced or not entry["top_logprobs"]:
                 raise nonsense("another token than the one that was forced")
             others[forced] = entry["logprob"]
@@ -166,8 +188,26 @@ class LlamaServer(TokenDialect):
             cached = reply.get("timings/cache_n", 0) if cached is None else cached
         return Row(token, top, others), cached or 0
 
+    def _can_force(self, token: int) -> bool:
+        """A token that is not whole characters would get no entry."""
+        return token not in self._unforceable and _is_text(self.tokenizer.pieces[token])
+
     async def _complete(self, body: Json) -> Any:
-        reply = await self.upstream.call(self._url, body)
+        """Slots may share one cache, which no route tells: each reports all of it as its own.
+
+        Once it overflows, which fails every request that is running, they are let in by size.
+        """
+        for _ in range(3):
+            try:
+                async with self._cache.holding(len(body["prompt"]) + body["n_predict"]):
+                    reply = await self.upstream.call(self._url, body)
+                break
+            except UpstreamError as error:
+                if _CACHE_FULL not in error.message:
+                    raise
+                self._cache.limit = self._context
+        else:
+            raise UpstreamUnavailableError("The upstream server's cache is full of others' work.")
         if reply["model"] != self.model:  # it takes a request for any name
             raise UpstreamError("The upstream server now runs another model: restart logprobe.")
         return reply

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from typing import get_args
 
-from logprobe.adapters.remote.dialects.openai_shapes import Calls, chat_fields, probe_shapes
+from logprobe.adapters.remote.dialects.openai_shapes import Calls, chat_fields
 from logprobe.adapters.remote.dialects.text_dialect import Entry, Part, Routes, TextDialect, Usage
-from logprobe.adapters.remote.failures import NoRouteError, gave_up
-from logprobe.adapters.remote.identity import Choices, pick_model
-from logprobe.adapters.remote.probing import PROMPT, Sampler, probe_values
+from logprobe.adapters.remote.failures import NoRouteError, gave_up, reading
+from logprobe.adapters.remote.identity import Choices, hosted_model
+from logprobe.adapters.remote.probing import chats
+from logprobe.adapters.remote.probing.values import PROMPT, Sampler, probe_values, unless_refused
 from logprobe.adapters.remote.text_proxy import sampler
-from logprobe.adapters.remote.traits import Traits
+from logprobe.adapters.remote.traits import GREEDY, Traits, repeatable_seed
 from logprobe.adapters.remote.upstream import Json, Upstream
 from logprobe.contract import (
     ChatPrompt,
@@ -25,55 +27,106 @@ from logprobe.contract import (
     RequestError,
     Sampling,
     TextPrompt,
+    UnsupportedError,
 )
-from logprobe.contract.errors import UpstreamError
 
 _SAMPLING = frozenset(
     {"temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed"}
 )
+_ANY_PROVIDER = Traits(sampling=_SAMPLING, distorted_by=_SAMPLING - {"seed"} | {GREEDY})
 _ESCAPED = re.compile(r"bytes:((?:\\x[0-9a-f]{2}|[ -~])+)")
+_LIMITS = [
+    (name, least)
+    # OpenAI's newer models take only the second name. It comes last, since others would ignore it.
+    for name in ("max_tokens", "max_completion_tokens")
+    for least in (1, 16, chats.ROOM_TO_REASON)
+]
+"""How a chat's limit may have to be given. A model that reasons refuses one that leaves no room."""
+_PIN = "Its operator can choose one with --upstream-provider."
+
+_log = logging.getLogger("logprobe.proxy")
 
 
 class OpenAi(TextDialect):
     def __init__(self, upstream: Upstream, choices: Choices) -> None:
-        self.upstream = upstream
-        # Many hosts list no models, or not all of them.
-        self.model = choices.model or pick_model(
-            [card["id"] for card in upstream.call_blocking(f"{upstream.api}/models")["data"]], None
-        )
+        self.upstream, self._choices = upstream, choices
+        self.model = hosted_model(upstream, choices)
         # A gateway may stand before llama-server, and nothing in its replies says so.
         self.may_merge_fragments = upstream.root != "https://api.openai.com"
+        self._is_router = bool(choices.provider) or upstream.root == "https://openrouter.ai/api"
         self._limit_name = "max_tokens"
+        self._logprobs_is_count = False  # in a chat, as Together has it
         self._max_k = {True: 0, False: 0}  # for chats, and for completions
 
     async def probe(self) -> Routes:
         refusals: list[LogprobeError] = []
-        chat = await self._probe_route(True, refusals)
-        if chat is None:
-            self._limit_name = "max_completion_tokens"  # OpenAI's newer models take no other
-            chat = await self._probe_route(True, refusals)
-        completions = await self._probe_route(False, refusals)
+        chat = await self._probe_chat(refusals)
+        completions = None
+        if await self._answers(False, refusals):
+            completions = await self._probe_values(sampler(self, chat=False), 5)
+            self._max_k[False] = completions.max_k or 0
         if not (chat or completions):
             raise LoadError(refusals[0].message)
         if completions and completions.logprobs:
-            with suppress(RequestError, UpstreamError, LookupError, TypeError, ValueError):
+            with unless_refused(), reading():
                 entries = await self.score(PROMPT, 0)
                 whole = b"".join(entry.piece for entry in entries).endswith(PROMPT.encode())
                 completions = replace(completions, scores_prompt=whole and len(entries) > 1)
-        return Routes(chat and await probe_shapes(self, chat), completions)
+        if self._is_router and not self._choices.provider:
+            _log.warning(
+                "Any of the router's providers may answer, each with its own values. %s", _PIN
+            )
+        return Routes(chat, completions)
 
-    async def _probe_route(self, chat: bool, refusals: list[LogprobeError]) -> Traits | None:
-        sample = sampler(self, chat=chat)
+    async def _probe_chat(self, refusals: list[LogprobeError]) -> Traits | None:
+        for self._limit_name, self.least_limit in _LIMITS:
+            if await self._answers(True, refusals):
+                break
+        else:
+            self.least_limit = 1
+            return None
+        traits = await self._probe_values(sampler(self, chat=True), 20)
+        takes_effort = await chats.takes_effort(self)
+        if takes_effort and not traits.logprobs:
+            unthinking = await self._probe_values(sampler(self, chat=True, effort="none"), 20)
+            if unthinking.logprobs:
+                traits = replace(unthinking, logprobs_need_no_reasoning=True)
+        if _alternatives(traits) < 2:
+            self._logprobs_is_count = True
+            counted = await self._probe_values(sampler(self, chat=True), 20)
+            self._logprobs_is_count = _alternatives(counted) > _alternatives(traits)
+            traits = counted if self._logprobs_is_count else traits
+        self._max_k[True] = traits.max_k or 0
+        return replace(
+            traits,
+            reasoning_effort=takes_effort,
+            images=await chats.sees_images(self),
+            formats=await chats.formats(self),
+            tool_choices=await chats.tool_choices(self),
+        )
+
+    async def _answers(self, chat: bool, refusals: list[LogprobeError]) -> bool:
         try:
-            await sample(Sampling(), 1, None)
+            await sampler(self, chat=chat)(Sampling(), 1, None)
         except (RequestError, NoRouteError) as refusal:
             refusals.append(refusal)
-            return None
+            return False
+        return True
+
+    async def _probe_values(self, sample: Sampler, usual_k: int) -> Traits:
         fields = _SAMPLING if await _obeys_bias(sample) else _SAMPLING - {"logit_bias"}
-        traits = Traits(sampling=fields, max_k=20 if chat else 5, floor_is_unmeasured=True)
-        traits = await probe_values(sample, traits, {70: 100} if "logit_bias" in fields else {})
-        self._max_k[chat] = traits.max_k or 0
-        return traits
+        traits = Traits(sampling=fields, max_k=usual_k, floor_is_unmeasured=True)
+        return await probe_values(sample, traits, {70: 100} if "logit_bias" in fields else {})
+
+    def check(self, job: Job) -> None:
+        """Probing saw only some of a router's providers, and another may report after sampling."""
+        unpinned = self._is_router and not self._choices.provider
+        if job.logprobs and unpinned and (field := _ANY_PROVIDER.distortion(job.sampling)):
+            raise UnsupportedError(
+                f"With this '{field}', some of the router's providers report the logprobs that "
+                f"they sampled from, and not the model's own. {_PIN}",
+                param=field,
+            )
 
     async def generate(self, job: Job) -> AsyncGenerator[Part, None]:
         sampling, prompt = job.sampling, job.prompt
@@ -87,14 +140,22 @@ class OpenAi(TextDialect):
             "presence_penalty": sampling.presence_penalty or None,
             "frequency_penalty": sampling.frequency_penalty or None,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-            "seed": sampling.seed,
+            "seed": repeatable_seed(sampling.seed),
             "stop": [stop for stop in job.stop if stop] or None,
             self._limit_name if chat else "max_tokens": job.max_tokens,
         }
+        if self._is_router:
+            body["provider"] = self._choices.routing()
+        if self._is_router or self._limit_name != "max_tokens":
+            # Models that reason may refuse these two outright, and on these hosts 1 is the default.
+            body |= {name: None for name in ("temperature", "top_p") if body[name] == 1}
         k = job.logprobs and self._asked(job.logprobs.k, chat)
         if isinstance(prompt, ChatPrompt):
             body |= chat_fields(job, prompt)
-            body |= {"logprobs": True, "top_logprobs": k} if job.logprobs else {}
+            if job.logprobs and self._logprobs_is_count:
+                body["logprobs"] = k
+            elif job.logprobs:
+                body |= {"logprobs": True, "top_logprobs": k}
         elif isinstance(prompt, TextPrompt):
             body |= {"prompt": prompt.text, "logprobs": k}
         url = f"{self.upstream.api}/{'chat/' * chat}completions"
@@ -102,22 +163,26 @@ class OpenAi(TextDialect):
         refused, calls = False, Calls()
         async with aclosing(self.upstream.stream(url, body)) as chunks:
             async for chunk in chunks:
+                self._is_router |= isinstance(chunk.get("provider"), str)
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {}
                     refused |= bool(delta.get("refusal"))
                     text = choice.get("text") or delta.get("content") or delta.get("refusal")
-                    reason = _reason(choice.get("finish_reason"), refused)
+                    reason = _reason(
+                        choice.get("finish_reason", chunk.get("finish_reason")), refused
+                    )
                     if thought := delta.get("reasoning_content") or delta.get("reasoning"):
                         yield Part(thought, kind="reasoning")
-                    yield Part(text or "", _entries(choice.get("logprobs") or {}), reason)
+                    yield _part(choice, text or "", reason)
                     for part in calls.parts(delta):
                         yield part
                 if usage := chunk.get("usage"):
-                    yield Part(usage=_usage(usage))
+                    yield Part(usage=read_usage(usage))
 
     async def score(self, text: str, k: int) -> Sequence[Entry]:
         body = {"model": self.model, "prompt": text, "max_tokens": 0, "echo": True}
         body |= {"logprobs": self._asked(k, False)}
+        body |= {"provider": self._choices.routing()} if self._is_router else {}
         (choice,) = (await self.upstream.call(f"{self.upstream.api}/completions", body))["choices"]
         return _entries(choice["logprobs"])
 
@@ -133,9 +198,13 @@ async def _obeys_bias(sample: Sampler) -> bool:
             (await sample(Sampling(temperature=0, logit_bias={token: 100}), 1, None)).tokens
             for token in (70, 71)
         ]
-    except RequestError:
+    except (RequestError, NoRouteError):
         return False
     return first != second
+
+
+def _alternatives(traits: Traits) -> int:
+    return (traits.max_k or 0) if traits.logprobs else -1
 
 
 def _reason(reason: object, refused: bool) -> FinishReason | None:
@@ -150,13 +219,22 @@ def _reason(reason: object, refused: bool) -> FinishReason | None:
     return known[reason]
 
 
-def _usage(usage: Json) -> Usage:
+def read_usage(usage: Json) -> Usage:
     return Usage(
         usage["prompt_tokens"],
         usage["completion_tokens"],
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
     )
+
+
+def _part(choice: Json, text: str, reason: FinishReason | None) -> Part:
+    logprobs = choice.get("logprobs")
+    if type(logprobs) not in (int, float):
+        return Part(text, _entries(logprobs or {}), reason)
+    # Together gives each chunk one value, with the alternatives beside it.
+    top = [(_unspell(token), value) for token, value in (choice.get("top_logprobs") or {}).items()]
+    return Part(text, [Entry(text.encode(), logprobs, top)], reason, may_be_merged=True)
 
 
 def _entries(logprobs: Json) -> list[Entry]:

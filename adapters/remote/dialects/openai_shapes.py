@@ -1,34 +1,28 @@
-"""Messages, formats and tools in OpenAI's own words, and the probes for the last two."""
+"""Messages, images, formats and tools in OpenAI's own words."""
 
 from __future__ import annotations
 
-import json
+import re
+from base64 import b64encode
 from collections.abc import Iterator
-from dataclasses import replace
 
-from logprobe.adapters.remote.dialects.text_dialect import Part, TextDialect
+from logprobe.adapters.remote.dialects.text_dialect import Part
 from logprobe.adapters.remote.failures import nonsense
-from logprobe.adapters.remote.probing import PROMPT
-from logprobe.adapters.remote.traits import Traits
+from logprobe.adapters.remote.schemas import is_closed
 from logprobe.adapters.remote.upstream import Json
-from logprobe.contract import ChatPrompt, Job, Message, RequestError, Sampling
-from logprobe.contract.errors import UpstreamError
-from logprobe.contract.shapes import JsonFormat, Tool, ToolChoice
+from logprobe.contract import ChatPrompt, Image, Job, Message, RequestError
+from logprobe.contract.shapes import JsonFormat, Tool
 
-_SCHEMA = {
-    "type": "object",
-    "properties": {"q": {"type": "integer", "enum": [7]}},
-    "required": ["q"],
-    "additionalProperties": False,
-}
-_PROBE_TOKENS = 128
+_IMAGE_START = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8)|(?P<gif>GIF8)|(?P<webp>RIFF)")
 
 
 def chat_fields(job: Job, prompt: ChatPrompt) -> Json:
     fields: Json = {"messages": [_message(message) for message in prompt.messages]}
+    fields["reasoning_effort"] = prompt.reasoning_effort
     if isinstance(job.format, JsonFormat):
-        # Without `strict`, a host only tries its best.
-        named = {"name": "reply", "strict": True, "schema": job.format.schema}
+        # Without `strict`, a host only tries its best. With it, OpenAI refuses an open schema.
+        strict = is_closed(job.format.schema) if job.format.strict is None else job.format.strict
+        named = {"name": "reply", "strict": strict, "schema": job.format.schema}
         fields["response_format"] = (
             {"type": "json_object"}
             if job.format.schema == {"type": "object"}
@@ -62,7 +56,18 @@ def _message(message: Message) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    content = [_part(part) for part in message.parts] or message.content
+    return {"role": message.role, "content": content, **given}
+
+
+def _part(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not (start := _IMAGE_START.match(part.data)):
+        message = "An image must be a PNG, JPEG, GIF or WebP file."
+        raise RequestError(message, param="prompt", code="invalid_image_format")
+    url = f"data:image/{start.lastgroup};base64,{b64encode(part.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": part.detail}}
 
 
 class Calls:
@@ -80,26 +85,3 @@ class Calls:
             elif call["index"] != self._seen[-1]:
                 raise nonsense("the pieces of several tool calls mixed up")
             yield Part(function.get("arguments") or "", kind="tool_call", calls=name)
-
-
-async def probe_shapes(dialect: TextDialect, traits: Traits) -> Traits:
-    """Many servers take these fields and do nothing, so each has to show that it obeys."""
-    chat = ChatPrompt(messages=(Message("user", PROMPT),))
-    job = Job(prompt=chat, max_tokens=_PROBE_TOKENS, sampling=Sampling(temperature=0))
-
-    async def obeys(job: Job, kind: str | None) -> bool:
-        try:
-            texts = [part.text async for part in dialect.generate(job) if part.kind == kind]
-            return bool(json.loads("".join(texts)) == {"q": 7})
-        except (RequestError, UpstreamError, ValueError):
-            return False
-
-    if await obeys(replace(job, format=JsonFormat(_SCHEMA)), None):
-        traits = replace(traits, formats=frozenset({"json"}))
-    tools = (Tool("f", _SCHEMA, strict=True),)
-    choice = ToolChoice("required", tools, parallel=False)
-    if await obeys(
-        replace(job, prompt=replace(chat, tools=tools), tool_choice=choice), "tool_call"
-    ):
-        traits = replace(traits, tool_choices=frozenset({"none", "auto", "required"}))
-    return traits

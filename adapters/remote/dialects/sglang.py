@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect, finish_of
+from logprobe.adapters.remote.dialects.token_dialect import (
+    Burst,
+    Scores,
+    TokenDialect,
+    as_regex,
+    finish_of,
+)
 from logprobe.adapters.remote.failures import nonsense
-from logprobe.adapters.remote.identity import Choices, matching_tokenizer, model_cards, pick_model
+from logprobe.adapters.remote.identity import (
+    Choices,
+    check_template,
+    distrust_template,
+    matching_tokenizer,
+    model_cards,
+    pick_model,
+)
 from logprobe.adapters.remote.rows import Row, by_id
+from logprobe.adapters.remote.schemas import check_keywords
 from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits
 from logprobe.adapters.remote.upstream import Json, Upstream
 from logprobe.contract import ContextLengthError, Readout, Task
+from logprobe.contract.shapes import JsonFormat
 
 _SAME_NAMES = (
     "temperature",
@@ -32,20 +48,32 @@ class Sglang(TokenDialect):
         info = upstream.call_blocking(f"{upstream.root}/model_info")
         server = upstream.call_blocking(f"{upstream.root}/server_info")
         self.tokenizer = matching_tokenizer(info["tokenizer_path"], choices, self._encode)
+        if server.get("chat_template") and "max_req_len" not in server:
+            distrust_template(self.tokenizer, choices)  # 0.5 cannot tokenise a chat to compare
+        else:
+            check_template(self.tokenizer, choices, self._encode_chat)
         self.traits = Traits(
             # Its repetition penalty leaves out the prompt, so it is another thing than ours.
             sampling=ALL_SAMPLING - {"repetition_penalty"},
-            # A small KV cache lowers the limit.
-            context_length=min(card["max_model_len"], server.get("max_req_len") or 2**63),
+            context_length=_context(card, server),
             named_ids=True,
             scores_prompt=True,
             cache_salt=True,
             prompt_named_ids=True,
+            formats=frozenset({"json", "regex", "choice"}),
         )
 
     def _encode(self, text: str) -> list[int]:
-        body = {"prompt": text, "add_special_tokens": False}
+        return self._tokenize({"prompt": text, "add_special_tokens": False})
+
+    def _encode_chat(self, messages: list[Json]) -> list[int]:
+        return self._tokenize({"messages": messages})
+
+    def _tokenize(self, body: Json) -> list[int]:
         return list(self.upstream.call_blocking(f"{self.upstream.root}/tokenize", body)["tokens"])
+
+    def check(self, task: Task) -> None:
+        check_keywords(task.format)
 
     async def generate(self, task: Task) -> AsyncGenerator[Burst, None]:
         sampling = task.sampling
@@ -58,6 +86,10 @@ class Sglang(TokenDialect):
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
             "sampling_seed": None if sampling.seed is None else sampling.seed % 2**31,
         }
+        if isinstance(task.format, JsonFormat):
+            params["json_schema"] = json.dumps(task.format.schema)
+        elif task.format:
+            params["regex"] = as_regex(task.format)
         body = _body(task, params, task.logprobs) | {"stream": True}
         sent = 0
         async with aclosing(self.upstream.stream(self._url, body)) as chunks:
@@ -80,10 +112,24 @@ class Sglang(TokenDialect):
         return Scores(_rows(meta, "input", 1), meta.get("cached_tokens", 0))
 
 
+def _context(card: Json, server: Json) -> int:
+    """How many tokens a prompt and its reply may have together."""
+    # A small KV cache lowers the limit. 0.5 does not tell that, and refuses a full context.
+    limit: int = server.get("max_req_len") or card["max_model_len"] - 1
+    if server.get("speculative_algorithm"):  # EAGLE keeps its drafts within the context
+        width, depth, drafts = (
+            server.get(f"speculative_{name}") or 0
+            for name in ("eagle_topk", "num_steps", "num_draft_tokens")
+        )
+        limit -= max(width * depth, drafts, server.get("max_speculative_num_draft_tokens") or 0)
+    return limit
+
+
 def _body(task: Task, params: Json, readout: Readout | None) -> Json:
     body: Json = {"input_ids": list(task.ids), "sampling_params": params}
     if task.cache_salt is not None:
-        body["cache_salt"] = task.cache_salt
+        # 0.5 knows only the second name, and passes over the first without a word.
+        body |= {"cache_salt": task.cache_salt, "extra_key": task.cache_salt}
     if readout:
         body |= {"return_logprob": True, "top_logprobs_num": readout.k}
         if readout.logprob_token_ids:

@@ -43,6 +43,8 @@ class Part:
     kind: Literal["reasoning", "tool_call"] | None = None
     """What `text` is, where it is not the answer. A call's first part names its tool in `calls`."""
     calls: str | None = None
+    may_be_merged: bool = False
+    """An entry was made of the chunk's whole text, which may be that of several tokens."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -64,6 +66,8 @@ class TextDialect(ABC):
     model: str
     may_merge_fragments = False
     """It may give a split character one entry, with the value of its last token alone."""
+    least_limit = 1
+    """The lowest token limit that it takes."""
 
     @abstractmethod
     async def probe(self) -> Routes:

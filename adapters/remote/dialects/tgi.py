@@ -4,15 +4,31 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
-from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect, finish_of
+from logprobe.adapters.remote.dialects.token_dialect import (
+    Burst,
+    Scores,
+    TokenDialect,
+    as_regex,
+    finish_of,
+)
 from logprobe.adapters.remote.failures import nonsense
-from logprobe.adapters.remote.identity import Choices, matching_tokenizer, pick_model
+from logprobe.adapters.remote.identity import (
+    Choices,
+    check_template,
+    matching_tokenizer,
+    pick_model,
+)
 from logprobe.adapters.remote.rows import Row
+from logprobe.adapters.remote.schemas import check_keywords
 from logprobe.adapters.remote.traits import Traits
 from logprobe.adapters.remote.upstream import Json, Upstream
 from logprobe.contract import ContextLengthError, Readout, Task, UnsupportedError
+from logprobe.contract.shapes import JsonFormat
 
+_ROUND = 1024
+"""After so many new tokens TGI starts again from their text, which may give it other ids."""
 # Its frequency penalty is another formula than OpenAI's.
 _SAMPLING = frozenset(
     {"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop_token_ids"}
@@ -25,20 +41,28 @@ class Tgi(TokenDialect):
         info = upstream.call_blocking(f"{upstream.root}/info")
         self.model = pick_model([info["model_id"]], choices.model)
         self.tokenizer = matching_tokenizer(self.model, choices, self._encode)
+        check_template(self.tokenizer, choices, self._encode_chat)
         self.places = min(self.places, info["max_concurrent_requests"])
         self._longest_prompt = int(info["max_input_tokens"])
+        self._context = int(info["max_total_tokens"])
         self.traits = Traits(
             sampling=_SAMPLING,
-            context_length=info["max_total_tokens"],
+            context_length=self._context,
             max_k=5,
             scores_prompt=True,
             prompt_alternatives=False,
             takes_any_ids=False,
+            formats=frozenset({"json", "regex", "choice"}),
         )
 
     def _encode(self, text: str) -> list[int]:
         tokens = self.upstream.call_blocking(f"{self.upstream.root}/tokenize", {"inputs": text})
         return [token["id"] for token in tokens]
+
+    def _encode_chat(self, messages: list[Json]) -> list[int]:
+        url = f"{self.upstream.root}/chat_tokenize"
+        reply = self.upstream.call_blocking(url, {"messages": messages})
+        return [token["id"] for token in reply["tokenize_response"]]
 
     def check(self, task: Task) -> None:
         if len(task.ids) > self._longest_prompt:
@@ -47,30 +71,61 @@ class Tgi(TokenDialect):
                 f"but this one has {len(task.ids)}.",
                 param="prompt",
             )
+        check_keywords(task.format)
         self._text(task.ids)
 
     async def generate(self, task: Task) -> AsyncGenerator[Burst, None]:
+        """Asks for one round at a time, so that each seam between two can be checked."""
+        ids, end = list(task.ids), len(task.ids) + task.max_tokens
+        while True:
+            text, seen = self._as_text(ids)
+            if len(ids) > len(task.ids) and (task.format or (task.logprobs and seen != ids)):
+                raise _cannot_go_on(len(ids) - len(task.ids))
+            limit = min(_ROUND, end - len(ids), self._context - len(seen))
+            if limit < 1 or len(seen) > self._longest_prompt:
+                yield Burst([], finish="length")
+                return
+            goal = len(ids) + limit
+            body = {"inputs": text, "parameters": self._parameters(task, limit, len(ids))}
+            async with aclosing(self._round(body, len(seen))) as bursts:
+                async for burst in bursts:
+                    ids += burst.ids
+                    goes_on = burst.finish == "length" and len(ids) == goal < end
+                    yield replace(burst, finish=None) if goes_on else burst
+                    if goes_on:
+                        break
+                else:
+                    return
+
+    def _parameters(self, task: Task, limit: int, place: int) -> Json:
         sampling = task.sampling
         params: Json = {
-            "max_new_tokens": task.max_tokens,
+            "max_new_tokens": limit,
             "details": True,
             "repetition_penalty": sampling.repetition_penalty,
             "top_n_tokens": task.logprobs.k if task.logprobs else None,
         }
         if sampling.temperature:  # it refuses the neutral top_p and top_k
+            made = place - len(task.ids)  # so that no round repeats the draws of the last
             params |= {
                 "do_sample": True,
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p if sampling.top_p < 1 else None,
                 "top_k": min(sampling.top_k, len(self.tokenizer.pieces)) or None,
-                "seed": None if sampling.seed is None else sampling.seed % 2**64,
+                "seed": None if sampling.seed is None else (sampling.seed + made) % 2**64,
             }
-        body = {"inputs": self._text(task.ids), "parameters": params}
+        if isinstance(task.format, JsonFormat):
+            params["grammar"] = {"type": "json", "value": task.format.schema}
+        elif task.format:
+            params["grammar"] = {"type": "regex", "value": as_regex(task.format)}
+        return params
+
+    async def _round(self, body: Json, prompt_tokens: int) -> AsyncGenerator[Burst, None]:
         url = f"{self.upstream.root}/generate_stream"
         async with aclosing(self.upstream.stream(url, body)) as chunks:
             async for chunk in chunks:
                 token, details = chunk["token"], chunk["details"] or {}
-                if details.get("input_length", len(task.ids)) != len(task.ids):
+                if details.get("input_length", prompt_tokens) != prompt_tokens:
                     raise nonsense("a reply to other tokens than the prompt's")
                 top = {cell["id"]: cell["logprob"] for cell in chunk.get("top_tokens", ())}
                 row = Row(token["id"], top, {token["id"]: token["logprob"]})
@@ -93,11 +148,24 @@ class Tgi(TokenDialect):
 
     def _text(self, ids: Sequence[int]) -> str:
         """A text from which the server, adding its special tokens, makes exactly `ids`."""
-        before, after = self.tokenizer.prefix_ids, self.tokenizer.suffix_ids
-        text = self.tokenizer.decode(ids[len(before) : len(ids) - len(after)])
-        if not text or [*before, *self.tokenizer.encode(text), *after] != list(ids):
+        text, seen = self._as_text(ids)
+        if not text or seen != list(ids):
             raise UnsupportedError(
                 "The upstream server takes only text, and no text gives it exactly these tokens.",
                 param="prompt",
             )
         return text
+
+    def _as_text(self, ids: Sequence[int]) -> tuple[str, list[int]]:
+        """The text of `ids`, and the ids that the server makes of that text."""
+        before, after = self.tokenizer.prefix_ids, self.tokenizer.suffix_ids
+        text = self.tokenizer.decode(ids[len(before) : len(ids) - len(after)])
+        return text, [*before, *self.tokenizer.encode(text), *after]
+
+
+def _cannot_go_on(made: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"After {made} new tokens the upstream server starts again from their text, and would "
+        f"lose this reply's tokens or its format. Ask for {made} at most.",
+        param="max_tokens",
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from logprobe.adapters.remote.rows import Row
 from logprobe.adapters.remote.traits import Traits
 from logprobe.adapters.remote.upstream import CONNECTIONS, Upstream
 from logprobe.contract import Readout, Task, Tokenizer
+from logprobe.contract.shapes import ChoiceFormat, RegexFormat
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class TokenDialect(ABC):
 
     def check(self, task: Task) -> None:  # noqa: B027 (most servers take any ids)
         """Refuses what this server alone cannot do, before any of a request is sent."""
+
+
+def as_regex(format: RegexFormat | ChoiceFormat) -> str:
+    """For a server without choices. `re.escape` also escapes what other engines do not allow."""
+    if isinstance(format, RegexFormat):
+        return format.pattern
+    escaped = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in format.choices)
+    return f"({'|'.join(escaped)})"
 
 
 def finish_of(reason: object, *stops: str) -> Literal["stop", "length"] | None:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
 from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect, finish_of
 from logprobe.adapters.remote.failures import nonsense
-from logprobe.adapters.remote.identity import Choices, matching_tokenizer, model_cards, pick_model
+from logprobe.adapters.remote.identity import (
+    Choices,
+    check_template,
+    matching_tokenizer,
+    model_cards,
+    pick_model,
+)
 from logprobe.adapters.remote.rows import Row
-from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits
+from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits, repeatable_seed
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import Readout, Sampling, Task
+from logprobe.contract import Readout, RequestError, Sampling, Task
 from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat
+
+# Its API takes more of these, and its GPU worker then raises, which ends the engine for everyone.
+_MOST_BIASES = 1024
+_MOST_BANNED_ENDS = 128
+_PLAIN_SALT = re.compile(r"[^@/\\\x00]{1,128}")
 
 
 class Vllm(TokenDialect):
@@ -23,6 +36,7 @@ class Vllm(TokenDialect):
         self.model = pick_model(list(cards), choices.model)
         base = cards.get(cards[self.model].get("parent") or "", cards[self.model])  # of a LoRA
         self.tokenizer = matching_tokenizer(base.get("root") or self.model, choices, self._encode)
+        check_template(self.tokenizer, choices, self._encode_chat)
         self.traits = Traits(
             sampling=ALL_SAMPLING,
             context_length=base["max_model_len"],
@@ -34,8 +48,23 @@ class Vllm(TokenDialect):
         )
 
     def _encode(self, text: str) -> list[int]:
-        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        return self._tokenize({"prompt": text})
+
+    def _encode_chat(self, messages: list[Json]) -> list[int]:
+        return self._tokenize({"messages": messages})
+
+    def _tokenize(self, what: Json) -> list[int]:
+        body = {"model": self.model, "add_special_tokens": False, **what}
         return list(self.upstream.call_blocking(f"{self.upstream.root}/tokenize", body)["tokens"])
+
+    def check(self, task: Task) -> None:
+        banned_ends = len(task.end_ids) if task.sampling.min_tokens else 0
+        for param, count, most, what in (
+            ("logit_bias", len(task.sampling.logit_bias), _MOST_BIASES, "biases"),
+            ("stop_token_ids", banned_ends, _MOST_BANNED_ENDS, "end tokens with 'min_tokens'"),
+        ):
+            if count > most:
+                raise RequestError(f"vLLM takes at most {most} {what}, not {count}.", param=param)
 
     async def generate(self, task: Task) -> AsyncGenerator[Burst, None]:
         body = self._body(task) | {"stream": True}
@@ -74,13 +103,14 @@ class Vllm(TokenDialect):
             "top_k": sampling.top_k if 0 < sampling.top_k < len(self.tokenizer.pieces) else -1,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
             "stop_token_ids": sorted(task.end_ids),
-            "cache_salt": task.cache_salt,
+            "seed": repeatable_seed(sampling.seed),
+            "cache_salt": _salt(task.cache_salt),
             "return_token_ids": True,
             # Spelled as text, alternatives that decode alike are merged into one.
             "return_tokens_as_token_ids": True,
         }
         if task.format:
-            body["structured_outputs"] = _structured(task.format)
+            body["structured_outputs"] = structured_outputs(task.format)
         if task.logprobs:
             body["logprobs"] = task.logprobs.k
             if named := task.logprobs.logprob_token_ids:
@@ -88,7 +118,14 @@ class Vllm(TokenDialect):
         return body
 
 
-def _structured(format: Format) -> Json:
+def _salt(salt: str | None) -> str | None:
+    """vLLM refuses a long salt, and one with a slash, as many secrets in base64 have."""
+    if salt is None or _PLAIN_SALT.fullmatch(salt):
+        return salt
+    return hashlib.sha256(salt.encode()).hexdigest()
+
+
+def structured_outputs(format: Format) -> Json:
     if isinstance(format, JsonFormat):
         return {"json": format.schema}
     return (

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
+
+from logprobe.adapters.remote.failures import NoRouteError
 from logprobe.adapters.remote.traits import EDITS, GREEDY, TRUNCATIONS, Traits
 from logprobe.contract import RequestError, Sampling
+from logprobe.contract.errors import UpstreamError, UpstreamTimeoutError, UpstreamUnavailableError
 
 PROMPT = "Here are some words at random: apple, river,"
 
 _SAME = 0.15
 """16-bit servers wobble by up to this. The samplers that are tried move values by nats."""
+_MOST_NOISE = 1.0
+"""A larger move is taken for a sampler's, however much the server wobbles."""
 _MOST_K = 1024
 
 
@@ -28,17 +36,28 @@ Sampler = Callable[[Sampling, int, int | None], Awaitable[Sample]]
 """Takes the sampling, a token limit and k. Raises `RequestError` where the upstream refuses."""
 
 
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """Around the trial of a feature. A server that is busy has not said that it lacks one."""
+    try:
+        yield
+    except (UpstreamUnavailableError, UpstreamTimeoutError):
+        raise
+    except (RequestError, UpstreamError):
+        pass
+
+
 async def probe_values(
     sample: Sampler, traits: Traits, bias: Mapping[int, float] | None = None
 ) -> Traits:
-    """Settles `logprobs`, `max_k` and `distorted_by`. `bias` changes the first token."""
+    """Settles `logprobs`, `max_k` and `distorted_by`. `bias` makes one token certain."""
 
     async def top(sampling: Sampling, k: int) -> list[float] | None:
         try:
             for _ in range(3):  # an end token or a part of a character may get no entry
                 if tops := (await sample(sampling, 1, k)).tops:
                     break
-        except RequestError:
+        except (RequestError, NoRouteError):  # a router has no route for a field that none takes
             return None
         if not tops or len(tops[0]) < k or None in tops[0]:
             return None
@@ -63,12 +82,38 @@ async def probe_values(
         EDITS: Sampling(logit_bias=bias) if bias else None,
     }
     distorted: set[str] = set()
+    raws = [raw]
     for names, sampling in trials.items():
-        seen = await top(sampling, k) if sampling and len(raw) > 1 else None
-        # Not the fifth, whose place the sampled token may have taken.
-        if seen is None or max(abs(a - b) for a, b in zip(seen[:4], raw, strict=False)) > _SAME:
+        if not sampling or len(raw) < 2 or await _moves(partial(top, k=k), sampling, raws):
             distorted |= names
     return replace(traits, distorted_by=frozenset(distorted))
+
+
+async def _moves(
+    top: Callable[[Sampling], Awaitable[list[float] | None]],
+    sampling: Sampling,
+    raws: list[list[float]],
+) -> bool:
+    """Whether `sampling` moves the best values further than they move by themselves.
+
+    Hosted models answer one request differently each time. So a difference is measured again,
+    against the spread of `raws`, the values under no sampler, to which this adds.
+    """
+    seen: list[list[float]] = []
+    for _ in range(3):
+        if (values := await top(sampling)) is None:
+            return True
+        seen.append(values)
+        # Not the fifth, whose place the sampled token may have taken.
+        move = np.abs(np.median(seen, axis=0) - np.median(raws, axis=0))[:4].max()
+        if move <= _SAME:
+            return False
+        if move > 4 * _MOST_NOISE:
+            return True
+        while len(raws) < 6 and (again := await top(Sampling())):
+            raws.append(again)
+    noise = np.ptp(raws, axis=0)[:4].max()
+    return bool(move > min(_SAME + noise, _MOST_NOISE))
 
 
 async def repeats_with_seed(sample: Sampler) -> bool:

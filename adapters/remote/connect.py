@@ -20,6 +20,7 @@ from logprobe.adapters.remote.dialects.vllm import Vllm
 from logprobe.adapters.remote.embeddings import EmbeddingProxy
 from logprobe.adapters.remote.failures import KeyRefusedError, NoRouteError, reading
 from logprobe.adapters.remote.identity import Choices
+from logprobe.adapters.remote.logprobe_proxy import LogprobeProxy
 from logprobe.adapters.remote.probing.tokens import probe_tokens
 from logprobe.adapters.remote.text_proxy import TextProxy
 from logprobe.adapters.remote.token_proxy import TokenProxy
@@ -46,7 +47,7 @@ _DIALECTS: dict[str, Callable[[Upstream, Choices], TokenDialect | TextDialect]] 
     "vllm": Vllm,
 }
 _BY_OWNER = {"llamacpp": "llama-server"} | {
-    name: name for name in ("lmdeploy", "sglang", "vllm")
+    name: name for name in ("lmdeploy", "logprobe", "sglang", "vllm")
 }
 _BY_ROUTE = {"ollama": ("/api/tags", "models"), "tgi": ("/info", "max_total_tokens")}
 
@@ -81,6 +82,16 @@ def _get(upstream: Upstream, url: str) -> dict[str, object]:
 
 def connect(kind: str, upstream: Upstream, choices: Choices) -> Backend:
     """A model that generates nothing may still embed."""
+    if kind == "logprobe":
+        try:
+            with reading():
+                whole = LogprobeProxy(upstream, choices)
+        except (NoRouteError, RequestError):
+            _log.warning("This logprobe gives out no tokenizer, so it is served without token ids.")
+            kind = "openai"
+        else:
+            _log.info("logprobe serves %a, with all that it lists.", whole.name)
+            return whole
     try:
         return _connect_to_generator(kind, upstream, choices)
     except (OptionError, KeyRefusedError, UpstreamUnavailableError, UpstreamTimeoutError):

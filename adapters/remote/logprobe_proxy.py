@@ -1,0 +1,175 @@
+"""Another logprobe as a `Backend`. Each job goes on whole, so that its model does all of it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from logprobe.adapters.remote.dialects.logprobe_replies import StreamReader
+from logprobe.adapters.remote.dialects.logprobe_tokenizer import LogprobeTokenizer
+from logprobe.adapters.remote.dialects.openai import read_usage
+from logprobe.adapters.remote.dialects.openai_shapes import chat_fields
+from logprobe.adapters.remote.dialects.vllm import structured_outputs
+from logprobe.adapters.remote.embeddings import EmbeddingProxy
+from logprobe.adapters.remote.failures import cut_off, from_reply, reading
+from logprobe.adapters.remote.identity import Choices, model_cards, pick_model
+from logprobe.adapters.remote.merge import Places, merge
+from logprobe.adapters.remote.traits import ALL_SAMPLING
+from logprobe.adapters.remote.upstream import CONNECTIONS, Json, Upstream
+from logprobe.contract import (
+    Backend,
+    Capabilities,
+    ChatPrompt,
+    ContextLengthError,
+    Event,
+    Finished,
+    Job,
+    LogprobeError,
+    Prompt,
+    RequestError,
+    TextPrompt,
+    TokenPrompt,
+    UnsupportedError,
+)
+from logprobe.contract.backend import Embeddings
+
+_CARRIED = (
+    *("context_length", "vocab_size", "max_logprobs", "chat", "completions", "images"),
+    *("prompt_logprobs", "prompt_alternatives", "logprob_token_ids", "logprobs_modes", "sampling"),
+    *("floor_is_unmeasured", "formats", "tool_choices", "reasoning_effort", "embeddings"),
+    "repeatable",
+)
+"""The capabilities that still hold on this side. A newer upstream may have more."""
+_TEMPLATE_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "allow_special_tokens",
+)
+_PARAMS = {"messages": "prompt", "structured_outputs": "format", "top_logprobs": "logprobs"}
+_ERRORS: dict[str | None, type[RequestError]] = {
+    kind.default_code: kind for kind in (ContextLengthError, UnsupportedError)
+}
+
+
+class LogprobeProxy(Backend):
+    tokenizer: LogprobeTokenizer
+
+    def __init__(self, upstream: Upstream, choices: Choices) -> None:
+        """Raises unless the upstream gives out its model's tokenizer."""
+        cards = model_cards(upstream)
+        self.name = pick_model(list(cards), choices.model)
+        self.tokenizer = LogprobeTokenizer(upstream, self.name)
+        told = cards[self.name]["capabilities"]
+        carried: Json = {
+            name: frozenset(value) if isinstance(value, list) else value
+            for name, value in told.items()
+            if name in _CARRIED
+        }
+        self.capabilities = Capabilities(**carried)
+        self._embedder = EmbeddingProxy(upstream, choices) if told["embeddings"] else None
+        self._upstream, self._places = upstream, Places(CONNECTIONS)
+        upstream.explain = _explain
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
+        async with aclosing(merge([self._serve(*pair) for pair in enumerate(jobs)])) as events:
+            async for event in events:
+                yield event
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, TokenPrompt):
+            return list(prompt.ids)
+        body = {"model": self.name, **_prompt_fields(Job(prompt=prompt))}
+        body.pop("tool_choice", None)
+        with reading():
+            return list(
+                (await self._upstream.call(f"{self._upstream.root}/tokenize", body))["tokens"]
+            )
+
+    async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
+        embed = self._embedder.embed if self._embedder else super().embed
+        return await embed(texts, dimensions)
+
+    async def aclose(self) -> None:
+        await self._upstream.release()
+        self._upstream.close()
+
+    async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
+        chat, context = isinstance(job.prompt, ChatPrompt), self.capabilities.context_length
+        if job.max_tokens is None and context and not chat:  # that route's own default is 16
+            job = replace(job, max_tokens=max(1, context - len(await self.tokenize(job.prompt))))
+        url = f"{self._upstream.api}/{'chat/' * chat}completions"
+        reader, begun, reason, usage = StreamReader(index, job, self.tokenizer), False, None, None
+        chunks = self._upstream.stream(url, {"model": self.name, **_body(job)})
+        async with self._places.one(), aclosing(chunks):
+            with reading():
+                async for chunk in chunks:
+                    if not begun:
+                        begun = True
+                        yield reader.started(chunk)
+                    elif not chunk["choices"]:
+                        usage = read_usage(chunk["usage"])
+                    elif not (reason := chunk["choices"][0]["finish_reason"]):
+                        yield reader.generated(chunk["choices"][0])
+        if not (reason and usage):
+            raise cut_off()
+        yield Finished(
+            job=index,
+            reason=reason,
+            prompt_tokens=usage.prompt,
+            completion_tokens=usage.completion,
+            cached_tokens=usage.cached,
+            reasoning_tokens=usage.unseen,
+        )
+
+
+def _body(job: Job) -> Json:
+    body = {name: getattr(job.sampling, name) for name in ALL_SAMPLING} | _prompt_fields(job)
+    body |= {
+        "logit_bias": {str(token): bias for token, bias in job.sampling.logit_bias.items()},
+        "max_tokens": job.max_tokens,
+        "stop": [stop for stop in job.stop if stop],
+        "cache_salt": job.cache_salt,
+        "structured_outputs": job.format and structured_outputs(job.format),
+        "prompt_logprobs": job.prompt_logprobs and job.prompt_logprobs.k,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+    if readout := job.logprobs or job.prompt_logprobs:
+        body |= {name: getattr(readout, name) for name in ("logprob_token_ids", "logprobs_mode")}
+    k = job.logprobs and job.logprobs.k
+    if isinstance(job.prompt, ChatPrompt):
+        return body | {"logprobs": k is not None, "top_logprobs": k}
+    # Offsets come only with the arrays.
+    return body | {"echo": job.echo, "logprobs": (k or 0) if job.echo else k}
+
+
+def _prompt_fields(job: Job) -> Json:
+    prompt = job.prompt
+    if isinstance(prompt, TextPrompt):
+        return {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
+    if isinstance(prompt, ChatPrompt):
+        fields = {name: getattr(prompt, name) for name in _TEMPLATE_FIELDS}
+        fields["chat_template_kwargs"] = dict(prompt.chat_template_kwargs)
+        return fields | chat_fields(replace(job, format=None), prompt)
+    if prompt.images:
+        raise UnsupportedError(
+            "Candidates after an image cannot be scored through a proxy, so ask the upstream "
+            "server itself.",
+            param="prompt",
+        )
+    return {"prompt": list(map(int, prompt.ids))}
+
+
+def _explain(status: int, body: Any, retry_after: str | None = None) -> LogprobeError:
+    """The upstream's refusals are already in our words, and keep their `param` and `code`."""
+    error = body.get("error") if isinstance(body, dict) else None
+    if status != 400 or not isinstance(error, dict):
+        return from_reply(status, body, retry_after)
+    param, code = (None if error.get(key) is None else str(error[key]) for key in ("param", "code"))
+    kind = _ERRORS.get(code, RequestError)
+    return kind(str(error.get("message")), param=_PARAMS.get(param or "", param), code=code)

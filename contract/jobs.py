@@ -82,6 +82,8 @@ class ChatPrompt:
     tools: tuple[Tool, ...] = ()
     reasoning_effort: str | None = None
     """One of OpenAI's levels, from "none" to "max"."""
+    skip_reasoning: bool = False
+    """The generation prompt goes on to where the answer starts, past any reasoning, left empty."""
 
     @property
     def has_calls(self) -> bool:

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from logprobe.adapters.chat.reply_parser import Layout, ReplyParser, Section
+from logprobe.adapters.chat.layout import Layout
+from logprobe.adapters.chat.reply_parser import ReplyParser, Section
 from logprobe.contract import Event, Finished, Generated
 
 

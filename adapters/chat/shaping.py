@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-from logprobe.adapters.chat.reply_parser import Layout
-from logprobe.adapters.chat.style import END_THINK, THINK, ChatStyle
+from logprobe.adapters.chat.formats import BARE_JSON, LLAMA, NO_REASONING
+from logprobe.adapters.chat.layout import Layout, Start
+from logprobe.adapters.chat.style import ChatStyle
 from logprobe.adapters.constraints import grammars
+from logprobe.adapters.constraints.replies import reply_grammar
 from logprobe.contract import (
     Capabilities,
     ChatPrompt,
@@ -19,13 +21,13 @@ from logprobe.contract import (
     Tokenizer,
     UnsupportedError,
 )
-from logprobe.contract.shapes import Format, FormatKind, JsonFormat, Schema, ToolChoice, ToolMode
+from logprobe.contract.shapes import Format, FormatKind, JsonFormat, Schema, ToolMode
 from logprobe.contract.token_model import Grammar
 
 if TYPE_CHECKING:
     from logprobe.adapters.constraints.masks import Masks
 
-_TAIL_TOKENS = 16
+_TAIL_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Shape:
     """`layout` is None for a reply that is all answer. The rest is for the job's tasks."""
 
     layout: Layout | None
+    end_ids: frozenset[int] = frozenset()
     grammar: Callable[[], Grammar | None] = lambda: None
     format: Format | None = None
 
@@ -48,20 +51,22 @@ class Shaper:
         )
         modes: dict[ToolMode, bool] = {
             "none": tokenizer.chat_template is not None,
-            "auto": style.own_syntax is not None,
+            "auto": style.own_calls is not None,
             "required": tokenizer.chat_template is not None and "json" in self.formats,
         }
         self.tool_choices = frozenset(mode for mode, served in modes.items() if served)
 
     def shape(self, job: Job, prompt_ids: Sequence[int]) -> Shape:
         """Raises `RequestError`."""
-        choice, syntax = job.tool_choice, self._style.syntax
-        layout = Layout(
-            thinking=self._thinking(job, prompt_ids),
-            syntax=syntax,
-            tools=tuple(tool.name for tool in choice.among),
-        )
-        if job.format and choice.mode == "auto" and not (self._masked and syntax.closer):
+        choice, style, ends = job.tool_choice, self._style, self._tokenizer.end_ids
+        layout = Layout(calls=style.calls, choice=choice)
+        if isinstance(job.prompt, ChatPrompt):
+            start = self._start(job.prompt, prompt_ids)
+            layout, ends = (
+                replace(layout, reasoning=style.reasoning, start=start),
+                ends | style.end_ids,
+            )
+        if job.format and choice.mode == "auto" and not (self._masked and style.calls.inline):
             raise UnsupportedError(
                 "This model cannot choose between a tool call and an answer in a format, so set "
                 "'tool_choice' to 'none' or 'required'.",
@@ -70,25 +75,25 @@ class Shaper:
             )
         if job.format or choice.mode != "none":
             self._check_ending(job)
-        shape = self._by_masks(job, layout) if self._masked else _by_format(job, layout)
-        return shape if layout.tools or layout.thinking != "no" else replace(shape, layout=None)
+        shape = self._by_masks(job, layout, ends) if self._masked else _by_format(job, layout)
+        parsed = None if shape.layout is None or shape.layout.is_all_answer else shape.layout
+        return replace(shape, layout=parsed, end_ids=ends)
 
-    def _by_masks(self, job: Job, layout: Layout) -> Shape:
-        choice = job.tool_choice
-        if not (job.format or layout.tools):
+    def _by_masks(self, job: Job, layout: Layout, ends: frozenset[int]) -> Shape:
+        tools = job.tool_choice.among
+        if not (job.format or tools):
             return Shape(layout)
-        ends = self._tokenizer.end_ids.union(job.sampling.stop_token_ids)
+        ends = ends.union(job.sampling.stop_token_ids)
         # Each is compiled alone first, so that a refusal names the one at fault.
         if job.format:
             self._masks.compile(grammars.alone(grammars.format_rule(job.format)), ends, "format")
         try:
-            source = grammars.reply_grammar(layout, job.format, choice)
-            param = "tools" if layout.tools else "format"
-            return Shape(layout, self._masks.compile(source, ends, param))
+            source, param = reply_grammar(layout, job.format), "tools" if tools else "format"
+            return Shape(layout, grammar=self._masks.compile(source, ends, param))
         except RequestError:
-            for tool in choice.among:
+            for tool in tools:
                 param = f"tools.{tool.name}"
-                rule = grammars.json_rule(grammars.arguments_schema(tool, choice), param)
+                rule = grammars.json_rule(layout.schema(tool), param)
                 self._masks.compile(grammars.alone(rule), ends, param)
             raise
 
@@ -96,7 +101,7 @@ class Shaper:
     def _masks(self) -> Masks:
         from logprobe.adapters.constraints.masks import Masks
 
-        return Masks(self._tokenizer)
+        return Masks(self._tokenizer, self._style.markup())
 
     def _check_ending(self, job: Job) -> None:
         """A reply in a format ends when it is whole, and only then."""
@@ -111,38 +116,37 @@ class Shaper:
                 message = f"This '{name}' cannot go with a format or with tool calls."
                 raise RequestError(message, param=name, code="invalid_parameter_combination")
 
-    def _thinking(self, job: Job, prompt_ids: Sequence[int]) -> Literal["no", "may", "open"]:
-        prompt = job.prompt
-        if not (self._style.reasons and isinstance(prompt, ChatPrompt)):
-            return "no"
+    def _start(self, prompt: ChatPrompt, ids: Sequence[int]) -> Start:
+        marks = self._style.reasoning
         if prompt.continue_final_message and (begun := prompt.messages[-1].content):
-            return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "no"
-        pieces = [self._tokenizer.pieces[token] for token in prompt_ids[-_TAIL_TOKENS:]]
-        tail = b"".join(pieces).decode(errors="replace").rstrip()
-        return "open" if tail.endswith(THINK) else "no" if tail.endswith(END_THINK) else "may"
+            if marks.think and begun.rfind(marks.think.tag) > begun.rfind(marks.end_think.tag):
+                return "in_reasoning"
+            return "in_answer" if marks.answer else "after_reasoning"
+        pieces = [self._tokenizer.pieces[token] for token in ids[-_TAIL_TOKENS:]]
+        return self._style.start(b"".join(pieces).decode(errors="replace"))
 
 
 def _by_format(job: Job, layout: Layout) -> Shape:
     """A format binds a reply from its first token, so it leaves no room for reasoning or tags."""
-    choice = job.tool_choice
+    choice, bare = job.tool_choice, replace(layout, reasoning=NO_REASONING, start="turn")
     if choice.mode == "required":
-        bare = replace(layout, thinking="no", syntax=replace(layout.syntax, closer=""))
-        return Shape(bare, format=JsonFormat(_call_schema(choice, layout.syntax.key)))
+        calls, key = (LLAMA, "parameters") if layout.calls is LLAMA else (BARE_JSON, "arguments")
+        return Shape(replace(bare, calls=calls), format=JsonFormat(_call_schema(layout, key)))
     if job.format:
-        return Shape(replace(layout, thinking="no"), format=job.format)
+        return Shape(bare, format=job.format)
     if any(tool.strict for tool in choice.among):
         message = "This model can keep to a 'strict' tool only in a call that is required."
         raise UnsupportedError(message, param="tools")
-    if layout.tools and layout.syntax.closer and not choice.parallel:
+    if choice.among and layout.calls.parallel and not choice.parallel:
         message = "This model can be held to one call only where a call is required."
         raise UnsupportedError(message, param="parallel_tool_calls")
     return Shape(layout)
 
 
-def _call_schema(choice: ToolChoice, key: str) -> dict[str, Any]:
+def _call_schema(layout: Layout, key: str) -> dict[str, Any]:
     calls, definitions = [], {}
-    for index, tool in enumerate(choice.among):
-        schema = _moved(grammars.arguments_schema(tool, choice), f"#/$defs/tool{index}")
+    for index, tool in enumerate(layout.choice.among):
+        schema = _moved(layout.schema(tool), f"#/$defs/tool{index}")
         definitions[f"tool{index}"] = schema
         calls.append(
             {

@@ -1,17 +1,15 @@
-"""Writes what a reply may be as a grammar, in llguidance's dialect of Lark."""
+"""Writes a format as a rule of a grammar, in llguidance's dialect of Lark."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from logprobe.adapters.chat.reply_parser import Layout
-from logprobe.adapters.chat.style import END_THINK, THINK
+from logprobe.adapters.chat.markup import literal
 from logprobe.contract import RequestError
-from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat, Schema, Tool, ToolChoice
+from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat, Schema
 
 # Forcing would allow only the tokenizer's own spelling of a fixed text, and not all that fit.
 _PREAMBLE = '%llguidance {"no_forcing": true}'
@@ -29,18 +27,14 @@ _CALENDAR = {"date": f"^{_DAY}", "time": f"^{_TIME}", "date-time": f"^{_DAY}.{_T
 _EXACT = 2**53
 """llguidance reads each number as a float64, which holds every integer up to here."""
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_TERMINALS = r"""
-ANY: /(?s:.*)/
-SPACE: /[ \t\r\n]*/
-GAP: /[ \n]{0,2}/
-BREAK: /\n{0,2}/
-"""
 
 
 def json_rule(schema: Schema, param: str = "format") -> str:
     """Raises a `RequestError` for `param`."""
     exact = map_schemas(schema, lambda part: _on_calendar(_without_loss(part, param)))
-    return "%json " + json.dumps({**exact, "x-guidance": _JSON_OPTIONS})
+    # Some models are trained to write `\u00e9`. Beside a schema, that would be a way around it.
+    escapes = {"json_allow_general_unicode_escapes": schema.keys() == {"type"}}
+    return "%json " + json.dumps({**exact, "x-guidance": _JSON_OPTIONS | escapes})
 
 
 def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -91,7 +85,7 @@ def format_rule(format: Format) -> str:
         return json_rule(format.schema)
     if isinstance(format, ChoiceFormat):
         # One terminal, or a choice that is the start of another could be cut off by it.
-        return f"CHOICE\nCHOICE: {' | '.join(map(_literal, format.choices))}"
+        return f"CHOICE\nCHOICE: {' | '.join(map(literal, format.choices))}"
     from llguidance import regex_to_lark
 
     if (len(format.pattern) - len(format.pattern.rstrip("\\"))) % 2:  # llguidance would drop it
@@ -102,64 +96,3 @@ def format_rule(format: Format) -> str:
 def alone(rule: str) -> str:
     """The grammar of one rule."""
     return f"{_PREAMBLE}\nstart: {rule}"
-
-
-def arguments_schema(tool: Tool, choice: ToolChoice) -> Schema:
-    """As with OpenAI, a call that the model makes of its own accord is bound only if `strict`."""
-    bound = tool.strict or choice.mode == "required"
-    return {**(tool.parameters if bound else {}), "type": "object"}
-
-
-def reply_grammar(layout: Layout, format: Format | None, choice: ToolChoice) -> str:
-    """A whole reply: its reasoning, and then an answer, calls, or both."""
-    # Only line breaks go with the reasoning. A space would start the answer, outside its format.
-    thought = {"no": "", "may": "(thought BREAK)?", "open": "thought BREAK"}[layout.thinking]
-    opening = f"SPACE {_literal(THINK)} " * (layout.thinking == "may")
-    rules = [
-        f"{thought} body",
-        f"thought[lazy]: {opening}ANY {_literal(END_THINK)}",
-        f"PROSE: ANY & ~({opening}ANY)" if opening else "PROSE: ANY",
-        *_body(layout, format, choice),
-    ]
-    return alone("\n".join(rules)) + _TERMINALS
-
-
-def _body(layout: Layout, format: Format | None, choice: ToolChoice) -> Iterator[str]:
-    opener = _literal(layout.syntax.opener)
-    if choice.mode == "none":
-        yield f"body: {format_rule(format)}" if format else "body: PROSE"
-        return
-    yield from _calls(layout, choice)
-    calls = f"{opener} calls" if layout.syntax.closer else "calls"
-    if choice.mode == "required":
-        yield f"body: {calls}"
-    elif format:
-        yield f"body: answer | {calls}\nanswer: {format_rule(format)}"
-    elif layout.syntax.closer:
-        yield f"body: PROSE | lead calls\nlead[lazy]: PROSE {opener}"
-    else:
-        heads = " | ".join(f"HEAD_{index}" for index in range(len(choice.among)))
-        yield f"body: ANSWER | calls\nANSWER: PROSE & ~(({heads}) ANY)"
-
-
-def _calls(layout: Layout, choice: ToolChoice) -> Iterator[str]:
-    """`calls` starts after the first opener, where the syntax needs one."""
-    syntax, opener = layout.syntax, _literal(layout.syntax.opener)
-    # Where the head alone tells a call from an answer, it takes all that the parser would.
-    space = "SPACE" if choice.mode == "auto" and not syntax.closer else '" "?'
-    lead = "GAP" if syntax.closer else f"{space} ({opener} {space})?"
-    for index, tool in enumerate(choice.among):
-        words = ["{", '"name"', ":", f'"{tool.name}"', ",", f'"{syntax.key}"', ":"]
-        yield f"HEAD_{index}: {lead} {f' {space} '.join(map(_literal, words))} {space}"
-        rule = json_rule(arguments_schema(tool, choice), f"tools.{tool.name}")
-        yield f"arguments_{index}: {rule}"
-    each = " | ".join(f"HEAD_{index} arguments_{index}" for index in range(len(choice.among)))
-    yield f"call: ({each}) TAIL"
-    yield 'TAIL: "}"' + f" GAP {_literal(syntax.closer)}" * bool(syntax.closer)
-    yield f"NEXT: GAP {opener}"
-    yield "calls: call" + " (NEXT call)*" * bool(choice.parallel and syntax.closer)
-
-
-def _literal(text: str) -> str:
-    # Lark's strings are JSON's, but its lexer refuses a bare DEL.
-    return re.sub("\x7f", r"\\u007f", json.dumps(text, ensure_ascii=False))

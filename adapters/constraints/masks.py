@@ -9,7 +9,6 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from logprobe.adapters.chat.style import MARKUP
 from logprobe.contract import RequestError, Tokenizer
 from logprobe.contract.rows import Ints
 from logprobe.contract.token_model import Grammar
@@ -26,8 +25,8 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        controls = {i for spelling, i in tokenizer.controls.items() if spelling not in MARKUP}
+    def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
+        controls = {i for spelling, i in tokenizer.controls.items() if spelling not in markup}
         controls |= tokenizer.end_ids
         self.eos_token_id = min(tokenizer.end_ids)
         self.tokens = [
@@ -42,10 +41,10 @@ class _Vocabulary:
 
 
 class Masks:
-    """Compiles grammars for one vocabulary."""
+    """Compiles grammars for one vocabulary. `markup` holds the control tokens that replies use."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        vocabulary = _Vocabulary(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
+        vocabulary = _Vocabulary(tokenizer, markup)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary))
         self._size = len(tokenizer.pieces)
 
@@ -86,7 +85,12 @@ def _unenforceable(complaint: str, param: str) -> RequestError:
     """Keeps llguidance's reason, without the lines that quote a grammar the client never wrote."""
     reason = re.split(r"\n +\d+ \| |\n<state>", complaint)[0]
     reason = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |\. Enable .*", "", reason)
-    if "JSON schema" in complaint:
+    if "Current row has" in reason:
+        reason = (
+            "too many things could come next at one place. Give each object fewer optional "
+            "properties, by making some required or by grouping them in objects of their own"
+        )
+    elif "JSON schema" in complaint:
         reason = next((f"'{k}': " for sign, k in _KEYWORDS.items() if sign in reason), "") + reason
     message = f"This cannot be enforced: {' '.join(reason.split())[:500].rstrip('.')}."
     return RequestError(message, param=param, code="unsupported_value")

@@ -18,7 +18,6 @@ from logprobe.contract.errors import first_sentence
 from logprobe.contract.long_texts import encode_long
 from logprobe.contract.special_tokens import added_around, check_spelled_out, looks_like_control
 
-_PROBE = "Is this shown"
 _SAMPLE = "a b"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN_SPLIT = (
@@ -93,7 +92,7 @@ class _TransformersTokenizer(Tokenizer):
         try:
             return str(
                 apply(
-                    [_in_parts(m) if m["role"] in self._roles_in_parts else m for m in messages],
+                    list(messages),
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
@@ -105,23 +104,6 @@ class _TransformersTokenizer(Tokenizer):
                 f"The model's chat template refused the messages: {first_sentence(error)}",
                 param="prompt",
             ) from error
-
-    @cached_property
-    def _roles_in_parts(self) -> frozenset[str]:
-        """Some vision models' templates read only lists of parts, and drop a string unseen."""
-
-        def shows(role: str, message: Mapping[str, Any]) -> bool:
-            user = {"role": "user", "content": "Hi"}
-            chat = {"system": [message, user], "assistant": [user, message]}.get(role, [message])
-            try:
-                return _PROBE in self._source.apply_chat_template(chat, tokenize=False)
-            except Exception:
-                return False
-
-        probes = ({"role": role, "content": _PROBE} for role in ("system", "user", "assistant"))
-        return frozenset(
-            m["role"] for m in probes if not shows(m["role"], m) and shows(m["role"], _in_parts(m))
-        )
 
 
 class HFTokenizer(_TransformersTokenizer):
@@ -205,12 +187,6 @@ def _corrected_copy(original: Any) -> Any:
             if "'s|'t" in step.get("pattern", {}).get("Regex", ""):  # Llama 3's, left by mistake
                 step["pattern"]["Regex"] = _TEKKEN_SPLIT
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
-
-
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(message.get("content"), str):
-        return message
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _encode(core: Any, text: str) -> list[int]:

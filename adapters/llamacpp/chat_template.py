@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from logprobe.contract import RequestError, Tokenizer
 from logprobe.contract.errors import first_sentence
@@ -57,8 +57,11 @@ def render(
     try:
         if continue_final_message:
             # The space after the mark shows whether the template trims a message's end.
-            last = {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}
-            messages = [*messages[:-1], last]
+            content, end = messages[-1]["content"], f"{mark} "
+            content = content + (
+                [{"type": "text", "text": end}] if isinstance(content, list) else end
+            )
+            messages = [*messages[:-1], {**messages[-1], "content": content}]
         text = _compile(template).render(
             {"tools": None, "documents": None, **variables},
             messages=list(messages),
@@ -87,10 +90,11 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=128)
 def _compile(template: str) -> Template:
-    # The template comes with a downloaded file, so it gets no way to the interpreter.
-    environment = ImmutableSandboxedEnvironment(
+    # The template comes with a downloaded file, so it gets no way to the interpreter. It may
+    # change its own lists, as llama.cpp lets it, and as Kimi's do.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json

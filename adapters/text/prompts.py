@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from logprobe.adapters.chat.style import ChatStyle, template_input
+from logprobe.adapters.chat.style import ChatStyle
+from logprobe.adapters.chat.template_input import template_input
 from logprobe.adapters.text.image_prompts import ImageReader, Prepared
 from logprobe.adapters.text.offsets import align, spell
 from logprobe.contract import (
     ChatPrompt,
     Prompt,
+    RequestError,
     TextPrompt,
     Tokenizer,
     TokenPrompt,
@@ -22,6 +25,8 @@ from logprobe.contract import (
 from logprobe.contract.jobs import images_of
 from logprobe.contract.special_tokens import any_of, missing_prefix
 from logprobe.contract.token_model import PlacedImage
+
+_PRIVATE = re.compile("[\U000f0000-\U0010ffff]")
 
 
 @dataclass(frozen=True)
@@ -84,25 +89,16 @@ class PromptEncoder:
         return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
 
     def _encode_chat(self, prompt: ChatPrompt, images: Sequence[Prepared]) -> list[int]:
-        shown = template_input(prompt, self.style)
-        rendered = self._render(prompt, *shown)
-        if prompt.allow_special_tokens:
-            return self._tokenizer.encode(self._expand(rendered, images))
-        # Control tokens that the user typed are swapped for characters that occur nowhere else,
-        # so that those left after the template are the template's own.
-        unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in rendered)
         stand_ins: dict[str, str] = {}
-
-        def hide(match: re.Match[str]) -> str:
-            if match[0] not in stand_ins:
-                stand_ins[match[0]] = next(unused)
-            return stand_ins[match[0]]
-
-        hidden = _map_strings(shown, lambda text: self._control.sub(hide, text))
+        shown = template_input(prompt, self.style, self._hider(prompt, stand_ins))
+        rendered = self._render(prompt, *shown)
+        if prompt.skip_reasoning and prompt.add_generation_prompt:
+            rendered += self.style.up_to_answer(rendered)
+        rendered = self._expand(rendered, images)
         if not stand_ins:
-            return self._tokenizer.encode(self._expand(rendered, images))
+            return self._tokenizer.encode(rendered)
         restore = {ord(stand_in): spelling for spelling, stand_in in stand_ins.items()}
-        parts = self._control.split(self._expand(self._render(prompt, *hidden), images))
+        parts = self._control.split(rendered)
         return self._tokenizer.encode_parts(
             [
                 self._tokenizer.controls[part] if index % 2 else part.translate(restore)
@@ -110,6 +106,26 @@ class PromptEncoder:
                 if part
             ]
         )
+
+    def _hider(self, prompt: ChatPrompt, stand_ins: dict[str, str]) -> Callable[[str], str]:
+        """Swaps each control token that the user typed for a character that occurs nowhere else.
+
+        So those left after the template are the template's own. `stand_ins` collects the swaps.
+        """
+
+        def unused() -> Iterator[str]:
+            shown = (template_input(prompt, self.style), prompt.chat_template_kwargs)
+            taken = set(_PRIVATE.findall(json.dumps(shown, ensure_ascii=False, default=str)))
+            yield from (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in taken)
+            raise RequestError("The messages hold too many private-use characters.", param="prompt")
+
+        def hide(match: re.Match[str]) -> str:
+            if match[0] not in stand_ins:
+                stand_ins[match[0]] = next(spare)
+            return stand_ins[match[0]]
+
+        spare = unused()
+        return str if prompt.allow_special_tokens else partial(self._control.sub, hide)
 
     def _expand(self, rendered: str, images: Sequence[Prepared]) -> str:
         return self._images.expand(rendered, images) if self._images and images else rendered
@@ -127,13 +143,3 @@ class PromptEncoder:
             continue_final_message=prompt.continue_final_message,
             variables=variables,
         )
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {change(key): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value

@@ -1,7 +1,8 @@
 """A reply as the chat template writes it, after the very prompt that generation would see.
 
 A finished chat need not start with its own generation prompt: a template may write the system
-message into the last turn only, or open a reasoning block only when it asks for a reply.
+message into the last turn only, or open a reasoning block only when it asks for a reply. The reply
+is then put after the generation prompt.
 """
 
 from __future__ import annotations
@@ -23,17 +24,22 @@ _MARK = "zqxjv"
 
 @dataclass(frozen=True)
 class Replies:
-    """`own` is the prompt. `stale` is what a finished chat has in its place, where they differ."""
+    """`own` is the prompt. `stale` is what a finished chat has in its place, where they differ.
+
+    `ending` closes a reply where the template writes nothing until the next turn.
+    """
 
     encode: Encode
     tokenizer: Tokenizer | None
     chat: ChatPrompt
     own: Ids
     stale: bytes | None = None
+    ending: Ids = ()
 
     async def ids(self, text: str, *, closed: bool) -> Ids | None:
         """The prompt with the reply `text`, or None if that reply changes what is before it."""
         ids = await self.encode(_with_reply(self.chat, text, closed=closed))
+        ids += self.ending if closed else ()
         if self.tokenizer is None:
             kept = self.chat.continue_final_message or _nearly_starts(ids, self.own)
         elif self.stale is None:
@@ -44,12 +50,18 @@ class Replies:
 
 
 async def open_replies(encode: Encode, tokenizer: Tokenizer | None, chat: ChatPrompt) -> Replies:
-    """A last message of the assistant's is a prefill. Raises `UnsupportedError`."""
+    """A last message of the assistant's is a prefill. Raises `UnsupportedError`.
+
+    Otherwise a reply follows the model's reasoning, which is left empty.
+    """
     prefill = chat.messages[-1].role == "assistant"
-    chat = replace(chat, add_generation_prompt=not prefill, continue_final_message=prefill)
+    chat = replace(
+        chat, add_generation_prompt=not prefill, continue_final_message=prefill, skip_reasoning=True
+    )
     own = await encode(chat)
-    replies = Replies(encode, tokenizer, chat, own)
     sample = await encode(_with_reply(chat, SAMPLE, closed=False))
+    ending = await _ending(encode, tokenizer, chat, sample) if tokenizer else ()
+    replies = Replies(encode, tokenizer, chat, own, ending=ending)
     if tokenizer is None:
         if prefill or sample[: len(own)] == own:
             return replies
@@ -74,6 +86,17 @@ def unplaceable() -> UnsupportedError:
     )
 
 
+async def _ending(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt, sample: Ids) -> Ids:
+    """The end token with which the next turn starts, if a finished chat has none, as in GLM's."""
+    closed = _with_reply(chat, SAMPLE, closed=True)
+    if await encode(closed) != sample:
+        return ()
+    turns = (Message("user", "Hi"), Message("assistant", _MARK), Message("user", "Hi"))
+    after = _spell(tokenizer, await encode(replace(closed, messages=turns)))
+    after = after.partition(_MARK.encode())[2].lstrip()
+    return tuple(end for end in tokenizer.end_ids if after.startswith(tokenizer.pieces[end]))[:1]
+
+
 async def _lead(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt) -> bytes | None:
     """What the template writes before a reply and the generation prompt does not."""
     *earlier, last = (replace(message, parts=()) for message in chat.messages)
@@ -84,9 +107,7 @@ async def _lead(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt) -> bytes
         return None
     asked, written = (text.rpartition(_MARK.encode())[2] for text in (asked, written))
     written = written.removesuffix(SAMPLE.encode())
-    if written.startswith(asked):
-        return written.removeprefix(asked)
-    return b"" if asked.startswith(written.rstrip()) else None
+    return written.removeprefix(asked) if written.startswith(asked) else b""
 
 
 def _grafted(tokenizer: Tokenizer, own: Ids, stale: bytes, ids: Ids) -> Ids | None:

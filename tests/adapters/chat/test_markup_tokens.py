@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from logprobe.adapters.chat.formats import HERMES
 from logprobe.adapters.chat.shaping import Shaper
-from logprobe.adapters.chat.style import HERMES, ChatStyle
+from logprobe.adapters.chat.style import ChatStyle
 from logprobe.adapters.huggingface.tokenizer import HFTokenizer
 from logprobe.contract import Capabilities, ChatPrompt, Job, Message
 from logprobe.contract.shapes import Tool, ToolChoice
@@ -13,11 +14,11 @@ from support.tokenizers import sentencepiece
 
 def test_a_call_may_open_with_its_control_token_and_no_other():
     source = sentencepiece()
-    source.add_special_tokens({"additional_special_tokens": [HERMES.opener, HERMES.closer]})
+    source.add_special_tokens({"additional_special_tokens": ["<tool_call>", "</tool_call>"]})
     source.chat_template = TEMPLATES["hermes"]
     tokenizer, tools = HFTokenizer(source), (Tool("f", {"type": "object"}),)
     style = ChatStyle.of(tokenizer)
-    assert style.own_syntax == HERMES
+    assert style.own_calls == HERMES
 
     prompt = ChatPrompt(messages=(Message("user", "hi"),), tools=tools)
     job = Job(prompt=prompt, tool_choice=ToolChoice("required", tools))

@@ -3,13 +3,15 @@ import random
 
 import pytest
 
-from logprobe.adapters.chat.reply_parser import Layout
+from logprobe.adapters.chat.formats import THINK
+from logprobe.adapters.chat.layout import Layout
 from logprobe.adapters.chat.reply_parts import ReplyParts
 from logprobe.contract import Finished, Generated
+from logprobe.contract.shapes import Tool, ToolChoice
 from support.speakers import tagged
 from support.wire import rows
 
-LAYOUT = Layout(thinking="may", tools=("weather",))
+LAYOUT = Layout(reasoning=THINK, choice=ToolChoice("auto", (Tool("weather", {}),)))
 STRAY = f"{tagged('unknown')} <tool_call>oops"
 
 

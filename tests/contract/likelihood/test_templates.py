@@ -83,9 +83,13 @@ def test_a_reply_merges_with_what_only_the_prompt_has():
     assert_follows(other, OPENED + "So:", " x<|end|>")
 
 
+def test_a_reply_follows_a_prompt_that_no_finished_turn_starts_with():
+    template = TURNS + "{% if add_generation_prompt %}<|start|>thinker\n{% endif %}"
+    prompt = OPENED.replace("assistant", "thinker")
+    assert_follows(ask(template, ["x"]).candidates[0], prompt, "x<|end|>")
+
+
 def test_what_cannot_be_worked_out_is_refused():
-    with pytest.raises(UnsupportedError, match="where a reply starts"):
-        ask(TURNS + "{% if add_generation_prompt %}<|start|>thinker\n{% endif %}", ["a"])
     with pytest.raises(RequestError, match="candidate 1"):
         ask("{% if messages[-1].content.startswith('x') %}!{% endif %}" + ASKS, ["b", "x"])
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from logprobe.engine_local.models.blocks import Block, Model, Op
@@ -86,7 +87,7 @@ def interleaved(linear: Linear, *, parts: int, groups: int) -> list[Linear]:
 
     def part(index: int) -> Linear:
         def take(fused: Tensor) -> Tensor:
-            return fused.unflatten(0, (groups, parts, -1))[:, index].flatten(0, 1)
+            return torch.unflatten(fused, 0, (groups, parts, -1))[:, index].flatten(0, 1)
 
         return Linear(linear.weight.map(take), linear.bias and linear.bias.map(take))
 

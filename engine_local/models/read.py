@@ -16,17 +16,21 @@ from logprobe.engine_local.probe import UnfitError
 FAMILIES = frozenset(module.name for module in pkgutil.iter_modules(families.__path__))
 
 
-def family_of(config: Any) -> str:
-    """The name of the file in `families` that reads this model's text part, or `UnfitError`."""
-    name: str = config.get_text_config().model_type.removesuffix("_text")
-    if name not in FAMILIES:
+def family_name(config: Any) -> str:
+    """What the file in `families` that reads this model's text part is, or would be, called."""
+    return str(config.get_text_config().model_type).removesuffix("_text")
+
+
+def load_family(config: Any) -> Any:
+    """That file, or `UnfitError`."""
+    if (name := family_name(config)) not in FAMILIES:
         raise UnfitError(f"there are no kernels for the family {name}")
-    return name
+    return importlib.import_module(f"{families.__name__}.{name}")
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
     """Raises `UnfitError` unless the family accounts for every config field and every weight."""
-    family = importlib.import_module(f"{families.__name__}.{family_of(checkpoint.modules.config)}")
+    family = load_family(checkpoint.modules.config)
     config, weights = Config(checkpoint.modules.get_decoder()), Weights(checkpoint.weights)
     model: Model = family.read(config, weights)
     config.require_all_read()

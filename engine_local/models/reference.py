@@ -71,7 +71,7 @@ def forward(
         mask = torch.ones_like(ids)
         output = model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
     rows = [logits[: len(p.ids)] for logits, p in zip(output.logits, prompts, strict=True)]
-    return Forward([row.float().log_softmax(-1).cpu().numpy() for row in rows], masks.windows)
+    return Forward([row.log_softmax(-1).numpy() for row in rows], masks.windows)
 
 
 def _padded(rows: Sequence[Ints]) -> Tensor:
@@ -97,8 +97,9 @@ class _ReadOnUse(TorchFunctionMode):
     ) -> Any:
         first, second = [*(self._contents.get(id(value)) for value in args[:2]), None, None][:2]
         if second and func is functional.linear:
-            product = self._linear(args[0], second, *map(self._whole, args[2:]))
-            return product if args[1] is self._head else product.to(self._like)
+            # Logits are large, and the runner's cache may have taken most of the device.
+            like = torch.empty((), dtype=torch.float32) if args[1] is self._head else self._like
+            return self._linear(like, args[0], second, *map(self._whole, args[2:]))
         if second and func is functional.embedding:
             table = second.read()
             return table[args[0].to(table.device)].to(self._like)
@@ -113,15 +114,16 @@ class _ReadOnUse(TorchFunctionMode):
         weight = self._contents.get(id(value))
         return value if weight is None else weight.read().to(self._like)
 
-    def _linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        """Sums in float32, which every processor does quickly."""
+    def _linear(self, like: Tensor, x: Tensor, weight: Weight, bias: Any = None) -> Tensor:
+        """Sums in float32, which every processor does quickly. The result is made `like` that."""
         outputs, inputs = weight.shape
         x, step = x.float(), max(1, _NUMBERS_AT_ONCE // inputs)
-        product = x.new_empty(*x.shape[:-1], outputs)
+        product = like.new_empty(*x.shape[:-1], outputs)
         for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-            part = weight.read(rows).to(x.device)
-            product[..., rows] = functional.linear(x, part.to(self._like).float())
-        return product if bias is None else product.add_(bias)
+            part = weight.read(rows).to(x.device).to(self._like).float()
+            own_bias = None if bias is None else bias[rows].float()
+            product[..., rows] = functional.linear(x, part, own_bias)
+        return product
 
 
 class _Masks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -16,7 +17,7 @@ from logprobe.engine_local.fallback import first_that_serves
 from logprobe.engine_local.models.blocks import Model
 from logprobe.engine_local.models.check import check_blocks
 from logprobe.engine_local.models.checkpoint import Checkpoint
-from logprobe.engine_local.models.read import family_of, read_model
+from logprobe.engine_local.models.read import load_family, read_model
 from logprobe.engine_local.native.runner import CpuRunner
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.network import Network
@@ -99,7 +100,7 @@ def choose_runner(source: StoredModel | LoadedModel, options: Options) -> Runner
 
     def make(name: str) -> Runner:
         if name not in TORCH_RUNNERS:
-            family_of(source.config)  # before anything is read
+            load_family(source.config)  # before anything is read
             budget = options.budget(checkpoint().modules)
             return _kernel_runner(blocks(), budget, source.device, dtype(), options)
         plain().reset()
@@ -115,7 +116,7 @@ def choose_runner(source: StoredModel | LoadedModel, options: Options) -> Runner
             check_blocks(runner, blocks(), checkpoint(), source.device, dtype())
 
     names = options.runners(source.device)
-    candidates = {name: functools.partial(make, name) for name in names}
+    candidates: dict[str, Callable[[], Runner]] = {n: functools.partial(make, n) for n in names}
     try:
         return first_that_serves(f"'{source.name}'", candidates, check)
     except UnfitError as error:

@@ -16,8 +16,9 @@ from logprobe.contract.rows import Floats
 from logprobe.contract.token_model import PlacedImage
 from logprobe.engine_local.engine import Engine
 from logprobe.engine_local.fallback import first_that_serves
+from logprobe.engine_local.models.read import FAMILIES, family_name
 from logprobe.engine_local.probe import UnfitError, require_close
-from logprobe.engine_local.pytorch.build import LoadedModel, Options, choose_runner
+from logprobe.engine_local.pytorch.build import TORCH_RUNNERS, LoadedModel, Options, choose_runner
 from logprobe.engine_local.pytorch.network import Network
 from logprobe.engine_local.pytorch.plain_forward import PlainForward
 from logprobe.engine_local.pytorch.vision import Vision, tensors
@@ -59,16 +60,27 @@ def build_vision_runner(model: Any, sample: Sample, options: Options) -> Runner:
         "torch-cache": lambda: own_forward(keep_state=True),
         "torch-plain": lambda: own_forward(keep_state=False),
     }
+    runner: Runner | None
     allowed = {name: make for name, make in candidates.items() if options.runner in (None, name)}
     try:
-        return first_that_serves(type(model).__name__, allowed, check)
+        runner = first_that_serves(type(model).__name__, allowed, check)
+        note = _kernels_hint(model, options)
     except UnfitError as error:
-        note = f"{type(model).__name__} is served without images: {error}."
-    _log.warning("%s", note)
-    plain.reset()
-    runner = choose_runner(LoadedModel(model), options)
-    runner.note = f"{note} {runner.note or ''}".strip()
+        _log.warning("%s", note := f"{type(model).__name__} is served without images: {error}.")
+        runner = None
+    if runner is None:  # out here, the error no longer holds the last runner's cache
+        plain.reset()
+        runner = choose_runner(LoadedModel(model), options)
+    runner.note = " ".join(filter(None, [note, runner.note])) or None
     return runner
+
+
+def _kernels_hint(model: Any, options: Options) -> str | None:
+    """For a user who may have no use for images, and would take the speed."""
+    fastest = options.runners(model.device)[0]
+    if fastest in TORCH_RUNNERS or family_name(model.config) not in FAMILIES:
+        return None
+    return f"The kernels take no images. For text alone, --runner {fastest} is faster."
 
 
 def _image_errors(runner: Runner, sample: Sample, plain: Floats) -> Floats:

@@ -7,9 +7,10 @@ import copy
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -19,7 +20,7 @@ from transformers import (
     AutoModelForImageTextToText,
     GenerationConfig,
 )
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from transformers.utils.peft_utils import find_adapter_config_file
@@ -50,12 +51,15 @@ class StoredModel:
         """None leaves it to the stored weights."""
         if dtype != "auto" or self.device.type != "cpu":
             self.dtype = self.config.dtype if dtype == "auto" else _dtype(dtype)
-        self._is_quantised = _is_quantised(name, self.config)
+        self._quantisation = _quantisation(name, self.config)
+        if self.device.type == "cpu" and self._quantisation.get("quant_method") == "mxfp4":
+            self._quantisation["dequantize"] = True  # or transformers may fetch kernels to run
         self._loaded: Any = None
+        _warn_of_own_code(name, self.config)
 
     def checkpoint(self) -> Checkpoint:
         """Leaves the weights in their files, unless it takes transformers to make sense of them."""
-        if self._loaded is None and not self._is_quantised:
+        if self._loaded is None and not self._quantisation:
             try:
                 return self._in_files()
             except (UnfitError, SafetensorError, OSError, ValueError, KeyError) as error:
@@ -131,21 +135,31 @@ def has_vision(config: Any) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
-def _is_quantised(name: str, config: Any) -> bool:
-    """Refuses a method that transformers would pass over, leaving the weights without scales."""
+def _quantisation(name: str, config: Any) -> dict[str, Any]:
+    """The config's options. Refuses a method that transformers would load without its scales."""
     found = [
         getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
     ]
     if (options := found[0] or found[1]) is None:
-        return False
+        return {}
     with contextlib.suppress(ValueError):  # it names no method
         if AutoHfQuantizer.supports_quant_method(options):
-            return True
+            return cast(dict[str, Any], options)
     method = options.get("quant_method") or options.get("quant_algo") or "an unnamed method"
     raise LoadError(
         f"'{name}' is quantised by {method}, which transformers cannot read. "
         "Use the original weights or a GGUF file, or put logprobe in front of a server that can."
     )
+
+
+def _warn_of_own_code(name: str, config: Any) -> None:
+    """A publisher's subclass of a known model may compute something else under the same type."""
+    own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    if own and own.rpartition(".")[2] not in dir(transformers):
+        message = (
+            "'%s' comes with code of its own, %s, which is not run: it is served as a plain %s."
+        )
+        _log.warning(message, name, own, config.model_type)
 
 
 def _load_config(name: str) -> Any:

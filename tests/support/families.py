@@ -1,120 +1,117 @@
-"""Scripted models behind real models' chat templates."""
+"""A tiny random transformers model of each family, with odd sizes and a short window."""
 
-import random
-import re
-from functools import cache
+from functools import partial
 
-import numpy as np
+import torch
 
-from logprobe.adapters import TokenBackend
-from logprobe.adapters.llamacpp.chat_template import TemplateTokenizer
-from logprobe.contract import Capabilities, Output, TokenModel
-from support import published
+from support.models import VOCAB, tiny_model
 
-_CHATML, _SENTENCE = "<|im_end|>", "<｜end▁of▁sentence｜>"
-_ENDS = {
-    "Apertus": "<|assistant_end|>",
-    "Apriel": "<|end|>",
-    "ByteDance": "<seed:eos>",
-    "Cohere": "<|END_OF_TURN_TOKEN|>",
-    "GLM": "<|user|> <|observation|>",
-    "GigaChat": "<|message_sep|>",
-    "IFM": "<|ifm|im_end|>",
-    "Kimi-K3": "<|end_of_msg|>",
-    "MiniMax-M1": "<end_of_sentence>",
-    "MiniMax": "[e~[",
-    "istral": "</s>",
-    "Nano-v2": "<SPECIAL_12>",
-    "Reka": "<sep>",
-    "Spark": _SENTENCE,
-    "deepseek": _SENTENCE,
-    "gemma-4": "<turn|> <|tool_response>",
-    "granite": "<|end_of_text|>",
-    "inclusionai": "<|role_end|>",
-    "llm-jp": "<|return|> <|call|>",
-    "gpt-oss": "<|return|> <|call|>",
-    "meetkai": "<|eot_id|> <|eom_id|>",
-    "meta-llama": "<|eot_id|>",
-    "muse": "<|eot|>",
-    "poolside": "</assistant>",
-    "tencent": "<｜hy_eos:opensource｜>",
-    "Inkling": "<|content_model_end_sampling|>",
-    "Solar": "<|calls|> <|flush|>",
+WINDOW = 7
+CONTEXT = 512
+
+_SIZES = {"hidden_size": 72, "intermediate_size": 83, "num_attention_heads": 6}
+_SIZES |= {"max_position_embeddings": CONTEXT}
+_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
+_LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0}
+_YARN |= {"original_max_position_embeddings": CONTEXT // 8}
+_GEMMA = _WINDOWS | {"head_dim": 20, "query_pre_attn_scalar": 24, "final_logit_softcapping": 6.0}
+_ROPE_BY_TYPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e3, "factor": 8.0},
 }
-"""The end tokens of the models whose names hold each key."""
-_TAG = re.compile(r"<[|｜][^\s<>']+[|｜]>|<\|[a-z_]+>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]")
-_PAIRS = ["\n\n", ">\n", "\n<", "><", '":', ' "', '"}', "}}", "</", "to", "ar", "er", " t"]
+_GEMMA4 = _WINDOWS | {"head_dim": 12, "global_head_dim": 24, "final_logit_softcapping": 6.0}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 19}
+_QWEN3_5 = {
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+
+_OPTIONS = {
+    "llama": {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": WINDOW, "num_key_value_heads": 6, "head_dim": 64},
+    "qwen2": _WINDOWS | {"use_sliding_window": True, "num_key_value_heads": 1},
+    "qwen3": {"head_dim": 40, "rope_parameters": _YARN, "tie_word_embeddings": True},
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": WINDOW},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0},
+    "gemma3": _GEMMA | {"kind": "gemma3_text", "rope_parameters": _ROPE_BY_TYPE},
+    "gemma4": _GEMMA4
+    | {
+        "kind": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": _WINDOWS["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 11,
+    },
+    "gemma4_moe": _GEMMA4
+    | {
+        "kind": "gemma4_text",
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 19,
+    },
+    "qwen3_moe": _EXPERTS | {"head_dim": 16, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 5, "sliding_window": WINDOW},
+    "gpt_oss": _WINDOWS
+    | {
+        "head_dim": 16,
+        "rope_parameters": _YARN | {"truncate": False},
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+    },
+    "qwen3_5": _QWEN3_5 | {"kind": "qwen3_5_text"},
+    "qwen3_5_moe": _QWEN3_5
+    | _EXPERTS
+    | {"kind": "qwen3_5_moe_text", "shared_expert_intermediate_size": 23},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_bias": True,
+        "block_multiple_of": 5,
+    },
+    "phi3": {"sliding_window": WINDOW, "partial_rotary_factor": 0.5},
+    "olmo2": {},
+    "olmo3": _WINDOWS | {"rope_parameters": _ROPE_BY_TYPE},
+    "gpt2": {"n_inner": 83, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"rotary_pct": 0.5},
+}
 
 
-class FamilyTokenizer(TemplateTokenizer):
-    """Bytes, pairs that lie across markup, and a control token for each tag of the template."""
-
-    def __init__(self, name):
-        self.chat_template = published.template(name)
-        self.ends = next((ends for key, ends in _ENDS.items() if key in name), _CHATML).split()
-        tags = sorted({*_TAG.findall(self.chat_template), *self.ends, "<s>"}, key=len, reverse=True)
-        self.pieces = [
-            *(text.encode() for text in tags + _PAIRS),
-            *(bytes([b]) for b in range(256)),
-        ]
-        self.controls = {tag: token for token, tag in enumerate(tags)}
-        self.end_ids = frozenset(self.controls[end] for end in self.ends)
-        self.special_tokens = {"bos_token": "<s>", "eos_token": self.ends[0]}
-        self._ids = {piece: token for token, piece in enumerate(self.pieces)}
-        self._any, self._plain = (
-            re.compile(b"|".join([*map(re.escape, self.pieces[start:-256]), b"(?s:.)"]))
-            for start in (0, len(tags))
-        )
-
-    def encode(self, text):
-        return self._match(self._any, text)
-
-    def encode_parts(self, parts):
-        lists = ([p] if isinstance(p, int) else self._match(self._plain, p) for p in parts)
-        return [token for ids in lists for token in ids]
-
-    def bytewise(self, text):
-        return [self._ids[bytes([byte])] for byte in text.encode()]
-
-    def _match(self, pattern, text):
-        return [self._ids[piece] for piece in pattern.findall(text.encode())]
+def tiny_family(name, **options):
+    """The same weights at every call. No norm, bias or scale is left where it would do nothing."""
+    model = tiny_model(**({"kind": name} | _SIZES | _OPTIONS[name] | options))
+    model.set_experts_implementation("eager")  # the default cannot take odd sizes
+    for label, weight in model.state_dict().items():
+        if label.endswith("A_log"):
+            weight.uniform_(-3, 0.5)  # so that the state lasts for many tokens
+        elif weight.dim() == 1 and not label.endswith(("bias", "sinks")):
+            weight.add_(torch.empty_like(weight).uniform_(-0.4, 0.2))
+        elif weight.dim() > 1 and "conv." not in label and "conv1d" not in label:
+            weight.mul_(0.6)
+    return model
 
 
-class Actor(TokenModel):
-    """Says `line` and ends, `burst` tokens at a time, and fails if the grammar forbids that.
-
-    Without a line it says whatever the grammar allows, and leans to closing what is open.
-    """
-
-    capabilities = Capabilities(context_length=100_000, token_masks=True)
-
-    def __init__(self, tokenizer):
-        self.tokenizer, self.line, self.burst, self.tasks = tokenizer, None, 1, []
-        self._random = random.Random(0)
-
-    async def run(self, tasks):
-        self.tasks = tasks
-        for index, task in enumerate(tasks):
-            ids = self._babble(task) if self.line is None else [*self.line, min(task.end_ids)]
-            for n, token in enumerate(ids if task.grammar and self.line is not None else ()):
-                allowed = task.grammar.allowed(np.array(ids[:n], np.int64))
-                assert allowed[token], self.tokenizer.decode(ids[: n + 1])
-            for start in range(0, len(ids), self.burst):
-                finish = "stop" if start + self.burst >= len(ids) else None
-                yield Output(task=index, ids=ids[start : start + self.burst], finish=finish)
-
-    def _babble(self, task):
-        ids, pieces = [], self.tokenizer.pieces
-        weights = np.array([40 if p in (b'"', b"]", b"}") else p.isascii() for p in pieces])
-        while not (ids and ids[-1] in task.end_ids):
-            assert len(ids) < 3000, self.tokenizer.decode(ids)
-            allowed = np.flatnonzero(task.grammar.allowed(np.array(ids, np.int64)))
-            ids += self._random.choices(allowed.tolist(), weights[allowed] + 1e-9)
-        return ids
+FAMILIES = {name: partial(tiny_family, name) for name in _OPTIONS}
+"""Each takes config fields that replace its own."""
 
 
-@cache
-def family(name):
-    """A backend whose `model` is an `Actor`."""
-    tokenizer = FamilyTokenizer(name)
-    return TokenBackend(Actor(tokenizer), tokenizer)
+def __getattr__(name):
+    """The chat tests still import these two from here."""
+    if name not in ("family", "FamilyTokenizer"):
+        raise AttributeError(name)
+    from support import chat_families
+
+    return getattr(chat_families, name)

@@ -29,7 +29,7 @@ def long_model(name, **options):
     return FAMILIES[name](max_position_embeddings=CONTEXT, **options)
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"lfm2", "qwen3_5", "qwen3_5_moe"}))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_sound_model_passes_in_bfloat16(name):
     check(long_model(name), torch.bfloat16)
 

@@ -24,7 +24,7 @@ def tasks(seed):
     ]
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"lfm2", "qwen3_5", "qwen3_5_moe"}))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_scores_hold_in_any_chunks_and_after_eviction(name, tmp_path, monkeypatch):
     FAMILIES[name]().bfloat16().save_pretrained(tmp_path, max_shard_size="100KB")
     plain = real_model(tmp_path)

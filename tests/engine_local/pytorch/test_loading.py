@@ -74,7 +74,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, from_files_al
     assert_serves(load(tmp_path), model)
 
 
-@pytest.mark.parametrize("kind", ["gemma3"])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
 def test_the_text_part_of_a_vision_model_is_read(kind, tmp_path, from_files_alone):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
     vision |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 72}
@@ -147,6 +147,26 @@ def test_float8_with_block_scales_is_read(tmp_path):
     assert_serves(load(tmp_path), model)
 
 
+def test_mxfp4_experts_are_read(tmp_path):
+    model, packed = FAMILIES["gpt_oss"](hidden_size=64, intermediate_size=32), {}
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # of the format E2M1, after the sign bit
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            codes = torch.randint(16, weight.mT.shape).unflatten(-1, (-1, 32))
+            powers = torch.randint(-6, -3, codes.shape[:-1])
+            weight.data = (
+                (torch.cat([sizes, -sizes])[codes] * 2.0 ** powers[..., None]).flatten(-2).mT
+            )
+            packed[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+            packed[f"{name}_scales"] = (powers + 127).byte()
+
+    def change(tensors):
+        return packed | {name: t for name, t in tensors.items() if f"{name}_blocks" not in packed}
+
+    save(model, tmp_path, change, quantization_config={"quant_method": "mxfp4"})
+    assert_serves(load(tmp_path), model)
+
+
 @pytest.mark.parametrize("with_base", [True, False])
 def test_an_adapter_is_refused_by_name(tmp_path, with_base):
     if with_base:
@@ -160,6 +180,13 @@ def test_an_adapter_among_the_weights_is_refused(tmp_path):
     save(tiny_model(), tmp_path, lambda t: t | {f"{UP}.lora_A.weight": torch.ones(2, 32)})
     with pytest.raises(LoadError, match="lora_A"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(("own", "warns"), [("Altered", True), ("LlamaForCausalLM", False)])
+def test_a_publishers_own_code_is_not_passed_over_in_silence(tmp_path, caplog, own, warns):
+    save(tiny_model(), tmp_path, auto_map={"AutoModelForCausalLM": f"modeling.{own}"})
+    StoredModel(str(tmp_path))
+    assert ("code of its own" in caplog.text) == warns
 
 
 def scaled(kind, **more):

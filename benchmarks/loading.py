@@ -1,0 +1,52 @@
+"""Peak memory and time of loading a model, each time in a fresh process. Linux only.
+
+    python benchmarks/loading.py [MODEL] [--dtype TYPE] [--runs N]
+
+The aim is a peak of at most 1.15 times the checkpoint plus 0.6 GB. Pages of mapped files count.
+The script uses `load_torch` alone, so it measures any release that is on the path.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+
+def load(folder, dtype):
+    """Seconds on the clock and of the processor, imports included, and the peak in bytes."""
+    start = time.perf_counter()
+    from logprobe.adapters import load_torch
+
+    load_torch(str(folder), device="cpu", dtype=dtype)
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start, time.process_time(), peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    folder = Path(options.model)
+    if not folder.is_dir():
+        patterns = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+        folder = Path(snapshot_download(options.model, allow_patterns=patterns))
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        runs = pool.starmap(load, [(folder, options.dtype)] * options.runs, chunksize=1)
+    seconds, processor, peaks = zip(*runs, strict=True)
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
+    peak, aim = max(peaks) / 1e9, 1.15 * stored + 0.6
+    print(f"checkpoint {stored:.2f} GB, peak {peak:.2f} GB, aim {aim:.2f} GB")
+    print(
+        f"median {statistics.median(seconds):.1f} s ({statistics.median(processor):.1f} s of CPU)"
+    )
+    raise SystemExit(peak > aim)
+
+
+if __name__ == "__main__":
+    main()

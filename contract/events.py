@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from logprobe.contract.rows import Rows
@@ -34,7 +34,7 @@ class Started:
     rows: Rows | None = None
     scored: Sequence[int] = ()
     image_positions: Sequence[int] = ()
-    pieces: Sequence[bytes] = ()
+    pieces: Sequence[bytes] = field(default=(), repr=False)
     """Each token's own bytes, by id."""
 
 
@@ -57,7 +57,7 @@ class Generated:
     offsets: Sequence[int] = ()
     hidden: int = 0
     rows: Rows | None = None
-    pieces: Sequence[bytes] = ()
+    pieces: Sequence[bytes] = field(default=(), repr=False)
     """Each token's own bytes, by id. A backend that has no ids numbers the tokens as it likes."""
     part: Part | None = None
     calls: str | None = None

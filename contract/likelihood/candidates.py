@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -48,7 +48,7 @@ class CandidateScore:
     is_greedy: bool | None
     """None where the backend cannot tell which token was the likeliest."""
     rows: Rows
-    pieces: Sequence[bytes]
+    pieces: Sequence[bytes] = field(repr=False)
     """Each token's own bytes, by id."""
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from logprobe.adapters import TokenBackend
 from logprobe.adapters.huggingface.tokenizer import HFTokenizer
-from logprobe.contract import Backend, Finished, Started
+from logprobe.contract import Backend, Finished, Started, TextPrompt
+from logprobe.contract.likelihood.candidates import likelihood
 from logprobe.engine_local import Engine, EngineModel, FunctionRunner
 from logprobe.openai_layer.schemas.replies import LikelihoodReply
 from support.tokenizers import sentencepiece
@@ -257,3 +258,9 @@ def test_refusals(client, body, param, code):
 )
 def test_chat_options_are_refused_beside_a_prompt(client, route, more, name, value):
     assert client.refusal(route, prompt="a", **more, **{name: value}) == (400, name, COMBINATION)
+
+
+def test_a_result_prints_without_the_vocabulary(serve):
+    serve(backend := toy_backend())
+    result = asyncio.run(likelihood(backend, TextPrompt("a"), ["b"]))
+    assert "world" not in repr(result) + repr(Started(job=0, pieces=PIECES))

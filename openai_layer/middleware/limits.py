@@ -45,9 +45,11 @@ def check_values(body: bytes, settings: Settings) -> None:
     """Counts a body's values without parsing it, which nothing can interrupt or run beside."""
     count, quotes, escape = 0, 0, b""
     for start in range(0, len(body), _SCAN_BYTES):
-        piece = (escape + body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"")
+        piece = escape + body[start : start + _SCAN_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
-        spans = piece.replace(b'\\"', b"").split(b'"')
+        spans = piece.split(b'"')
         bare = b"".join(spans[quotes % 2 :: 2])  # what lies outside strings
         quotes += len(spans) - 1
         count += bare.count(b",") + _CONTAINER_WEIGHT * (bare.count(b"[") + bare.count(b"{"))

@@ -7,6 +7,7 @@ the server stops. So no route needs to watch for these.
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -82,7 +83,7 @@ class _Exchange:
     ) -> None:
         self._app, self._settings = app, settings
         self._scope, self._receive, self._send = scope, receive, send
-        self._body: bytes | None = None
+        self._body: deque[bytes] = deque()  # as it came, since joining it would block
         self._start: Message | None = None  # of the reply, once that has been sent
         self._answered = False
         self._cut_short = False
@@ -110,10 +111,10 @@ class _Exchange:
 
     async def _serve(self) -> None:
         try:
-            self._body = await self._read()
+            if not await self._read():
+                return
         except RequestError as error:
             self._error = error
-        if self._body is None:
             return
         watcher = asyncio.create_task(self._watch())
         try:
@@ -121,11 +122,11 @@ class _Exchange:
         finally:
             watcher.cancel()
 
-    async def _read(self) -> bytes | None:
-        """None if the client has left."""
+    async def _read(self) -> bool:
+        """False if the client has left."""
         stated = Headers(scope=self._scope).get("content-length", "")
         self._check_size(int(stated) if stated.isdecimal() else 0)
-        parts, size = [], 0
+        size = 0
         while True:
             try:
                 async with asyncio.timeout(self._settings.client_timeout):
@@ -133,11 +134,11 @@ class _Exchange:
             except TimeoutError:
                 raise SlowBodyError("The rest of the body did not arrive.") from None
             if message["type"] == "http.disconnect":
-                return None
-            parts.append(message.get("body", b""))
-            self._check_size(size := size + len(parts[-1]))
+                return False
+            self._body.append(message.get("body", b""))
+            self._check_size(size := size + len(self._body[-1]))
             if not message.get("more_body"):
-                return b"".join(parts)
+                return True
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._settings.max_body_mb) * 2**20:
@@ -151,9 +152,9 @@ class _Exchange:
             self._over.set()
 
     async def _replay(self) -> Message:
-        if (body := self._body) is not None:
-            self._body = None
-            return {"type": "http.request", "body": body}
+        if self._body:
+            piece = self._body.popleft()
+            return {"type": "http.request", "body": piece, "more_body": bool(self._body)}
         await self._over.wait()
         return {"type": "http.disconnect"}
 

@@ -38,18 +38,21 @@ _CODES = {
 async def parse(request: Request, schema: type[S], settings: Settings) -> S:
     """Reads the body as JSON whatever its Content-Type says, since `curl -d` calls it a form."""
     try:
-        body = await request.body()
+        pieces = [piece async for piece in request.stream()]
     except ClientDisconnect:
         raise RequestError("The body was cut short.", code="invalid_json") from None
-    return await prepare(request, _parse, body, schema, settings)
+    request.state.logprobe_body_size = sum(map(len, pieces))
+    return await prepare(request, _parse, pieces, schema, settings)
 
 
 async def prepare(request: Request, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Does work that grows with the request's body, off the event loop if that is large."""
-    return await in_thread_if_large(len(await request.body()), work, *args, **kwargs)
+    """After `parse`, does work that grows with the body, off the event loop if that is large."""
+    return await in_thread_if_large(request.state.logprobe_body_size, work, *args, **kwargs)
 
 
-def _parse(body: bytes, schema: type[S], settings: Settings) -> S:
+def _parse(pieces: list[bytes], schema: type[S], settings: Settings) -> S:
+    body = b"".join(pieces)
+    pieces.clear()
     check_values(body, settings)
     try:
         # orjson refuses NaN, infinities, lone surrogates and runaway nesting.

@@ -190,7 +190,9 @@ class _Choice:
             if last := self._text.push(self._started.pieces[token], may_stop=may_stop):
                 yield from self._finish(last, "stop")
                 return
-        if output.finish:
+        if output.finish and not self._generated:
+            yield from self._finish(Release("", []), output.finish)
+        elif output.finish:
             last = self._text.finish(end_token=ended and bool(output.ids))
             yield from self._finish(last, output.finish)
         else:

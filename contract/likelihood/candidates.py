@@ -25,7 +25,7 @@ from logprobe.contract.likelihood.seams import Candidate, Joint, find_seam, join
 from logprobe.contract.rows import ZERO_PROBABILITY, Rows
 from logprobe.contract.threads import in_thread_if_large, stop_if_abandoned
 
-_WAVE_JOBS, _WAVE_IDS = 1024, 2**21
+_WAVE_JOBS, _WAVE_IDS = 256, 2**21
 """A backend gets whole prompts, so the context is copied for only so many candidates at a time."""
 _MOST_RESENT = 2**26
 """The characters of all prompts together, where the context must be sent with each candidate."""

@@ -74,7 +74,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, from_files_al
     assert_serves(load(tmp_path), model)
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "qwen3_5"])
 def test_the_text_part_of_a_vision_model_is_read(kind, tmp_path, from_files_alone):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
     vision |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 72}

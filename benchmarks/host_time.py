@@ -12,6 +12,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -72,9 +73,9 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 def decoding(engine: Engine, streams: int, repeats: int) -> float:
     """One step of streams that sample, each with 5 alternatives, after 500 tokens."""
-    task = {"max_tokens": 4000, "sampling": Sampling(temperature=0.8), "logprobs": Readout(5)}
     for _ in range(streams):
-        engine.add([Task(ids=tokens(500), **task)])  # type: ignore[arg-type]
+        sampling = Sampling(temperature=0.8)
+        engine.add([Task(ids=tokens(500), max_tokens=4000, sampling=sampling, logprobs=Readout(5))])
     while len(engine.step()) < streams:
         pass
     return statistics.median(milliseconds(engine.step) for _ in range(4 * repeats))
@@ -90,8 +91,8 @@ def scoring(engine: Engine, make: Callable[[], Sequence[Task]], repeats: int) ->
 
 
 def siblings(context: list[int], endings: Sequence[list[int]], score_from: int) -> list[Task]:
-    readout = Readout(1)
-    return [Task(ids=context + e, prompt_logprobs=readout, score_from=score_from) for e in endings]
+    task = Task(ids=context, prompt_logprobs=Readout(1), score_from=score_from)
+    return [replace(task, ids=context + ending) for ending in endings]
 
 
 def main() -> None:

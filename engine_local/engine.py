@@ -193,6 +193,8 @@ class Engine:
 
 def join_outputs(outputs: Sequence[Output]) -> Output:
     """Folds the outputs of one task into one."""
+    if len(outputs) == 1:
+        return outputs[0]
     rows = [output.rows for output in outputs if output.rows is not None]
     return Output(
         task=outputs[0].task,

@@ -6,6 +6,8 @@ SplitMix64, whose arithmetic wraps at 64 bits.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,7 +23,8 @@ BELOW_ONE = 1 - 2**-24
 def scramble(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     for shift, multiplier in ROUNDS:
         numbers = (numbers ^ (numbers >> shift)) * multiplier
-    return numbers ^ (numbers >> LAST_SHIFT)
+    scrambled: NDArray[Any] = numbers ^ (numbers >> LAST_SHIFT)
+    return scrambled
 
 
 def draw_keys(scrambled_seeds: NDArray[np.uint64], positions: Ints) -> Ints:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logprobe.contract import Output, Rows
 from logprobe.contract.rows import Ints
@@ -13,6 +14,9 @@ from logprobe.engine_local.reader import StepReader
 from logprobe.engine_local.scheduler import Scheduler
 from logprobe.engine_local.table import FROM_CACHE, StreamTable
 from logprobe.engine_local.tree import PrefixTree
+
+_new = object.__new__
+"""A frozen dataclass's own constructor would be most of the time of a step with many streams."""
 
 _Start = tuple[Rows | None, int]
 """What only a stream's first output has: the prompt's rows, and its cached tokens."""
@@ -46,7 +50,8 @@ def publish(scheduler: Scheduler, reader: StepReader) -> list[tuple[int, Output]
             finish = "stop" if stops else "length"
             finished.append(seat)
         prompt_rows, cached = starts.get(seat, (None, 0))
-        output = Output(
+        output = _new(Output)
+        output.__dict__.update(
             task=stream.index,
             ids=[token] if token >= 0 else [],
             rows=row,
@@ -104,7 +109,8 @@ def _starts(table: StreamTable, tree: PrefixTree, seats: Ints) -> dict[int, _Sta
         scores = tree.rows.scores(table.paths[places + 1])
         joined = tree.rows.rows(table.paths[places], table.ids[places + 1], *scores, k)
         ends = counts.cumsum().tolist()
-        rows.update(zip(some.tolist(), _cut(joined, [0, *ends]), strict=True))
+        cuts = map(slice, [0, *ends], ends)
+        rows.update(zip(some.tolist(), map(joined.__getitem__, cuts), strict=True))
     for seat in seats[reports > FROM_CACHE].tolist():
         parts = table.stream[seat].prompt_parts
         rows[seat] = Rows.join([part for _, part in parts])
@@ -154,9 +160,10 @@ def _append(table: StreamTable, tree: PrefixTree, seats: Ints, tokens: Ints) -> 
         tree.name(table.paths[places - 1], table.paths[places], tokens)
 
 
-def _cut(rows: Rows, bounds: list[int]) -> list[Rows]:
-    return list(map(rows.__getitem__, map(slice, bounds, bounds[1:])))
-
-
-def _singly(rows: Rows) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
-    return np.fromiter(_cut(rows, list(range(len(rows) + 1))), object, len(rows))
+def _singly(rows: Rows) -> NDArray[np.object_]:
+    """Each row as `Rows` of its own."""
+    columns, singles = vars(rows), [_new(Rows) for _ in range(len(rows))]
+    views = zip(*(column[:, None] for column in columns.values()), strict=True)
+    for single, parts in zip(singles, views, strict=True):
+        single.__dict__.update(zip(columns, parts, strict=False))
+    return np.fromiter(singles, object, len(singles))

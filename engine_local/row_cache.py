@@ -72,7 +72,7 @@ class RowCache:
 
     def likeliest(self, slots: Ints) -> Ints:
         """The best token after each of `slots`, which `has_top`."""
-        return self._top_ids[slots, 0].astype(np.int64)
+        return np.asarray(self._top_ids[slots, 0], np.int64)
 
     def scores(self, children: Ints) -> tuple[Floats, Ints]:
         """The value and the rank of tokens that the cache `knows`."""

@@ -52,8 +52,15 @@ class Step:
     """
 
     def __init__(self, segments: Sequence[Segment], reads: Sequence[Read]) -> None:
-        self.segments = segments
-        self.reads = reads
+        self._segments, self._reads = segments, reads
+
+    @cached_property
+    def segments(self) -> Sequence[Segment]:
+        return self._segments
+
+    @cached_property
+    def reads(self) -> Sequence[Read]:
+        return self._reads
 
     @cached_property
     def batch(self) -> Packed | None:

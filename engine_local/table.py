@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logprobe.contract import Readout
+from logprobe.contract import Readout, Task
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.noise import scramble
 from logprobe.engine_local.ragged import NONE, Flags, spread
 from logprobe.engine_local.row_cache import RowCache
-from logprobe.engine_local.stream import Stream, report_for
+from logprobe.engine_local.stream import Report, Stream, report_for
 
 UNREPORTED, FROM_CACHE = 0, 1
 """What a column of reports holds, where it is not the `id` of a `Report`."""
@@ -21,6 +21,7 @@ UNREPORTED, FROM_CACHE = 0, 1
 _GROWTH = 64
 """Tokens that a path can gain before the paths are laid out anew."""
 _LEAST_POOL = 2**12
+_LARGEST = 2**62
 _DTYPES = {
     "Ints": np.int64,
     "Floats": np.float32,
@@ -42,8 +43,8 @@ class Newcomer(NamedTuple):
     done: int
 
 
-class _Columns:
-    """By seat. `StreamTable._record` lists them in this order."""
+class _Progress:
+    """Columns by seat, in the order of `_progress`."""
 
     stream: NDArray[np.object_]
     running: Flags
@@ -63,12 +64,23 @@ class _Columns:
     first_row: Ints
     next_row: Ints
     """The prompt's rows from here up to its last token are still to be scored."""
+    has_images: Flags
+    seed: NDArray[np.uint64]
+    shared: Ints
+    """So many first nodes are also the `leader`'s to compute."""
+    leader: Ints
+    base: Ints
+    """Where the path starts in `paths`, and its tokens in `ids`."""
+    room: Ints
+
+
+class _Settings:
+    """Columns by seat, in the order of `_settings`. Siblings mostly have the same."""
+
     prompt_report: Ints
     prompt_k: Ints
     report: Ints
     k: Ints
-    has_images: Flags
-    seed: NDArray[np.uint64]
     temperature: Floats
     min_tokens: Ints
     top_k: Ints
@@ -85,20 +97,13 @@ class _Columns:
     """A draw needs a copy of the row: temperature is not all that changes it."""
     greedy: Flags
     """From `min_tokens` on, the next token and its report are in a cached row."""
-    base: Ints
-    """Where the path starts in `paths`, and its tokens in `ids`."""
-    room: Ints
-    shared: Ints
-    """So many first nodes are also the `leader`'s to compute."""
-    leader: Ints
 
 
-_RECORD = np.dtype(
-    [(name, _DTYPES[kind]) for name, kind in _Columns.__annotations__.items()], align=True
-)
+_COLUMNS = _Progress.__annotations__ | _Settings.__annotations__
+_RECORD = np.dtype([(name, _DTYPES[kind]) for name, kind in _COLUMNS.items()], align=True)
 
 
-class StreamTable(_Columns):
+class StreamTable(_Progress, _Settings):
     """A stream keeps its seat, which is its index in every column, for as long as it runs."""
 
     def __init__(self, cache: RowCache) -> None:
@@ -125,7 +130,7 @@ class StreamTable(_Columns):
             self._add_seats(count + len(self._records))
         seats = np.array(self._free[-count:])
         del self._free[-count:]
-        self._records[seats] = np.array(list(map(self._record, newcomers)), _RECORD)
+        self._records[seats] = np.array(list(_records(newcomers, self._cache)), _RECORD)
         self.seed[seats] = scramble(self.seed[seats])
         lengths, shared = self.length[seats], self.shared[seats]
         needed = lengths - self.skips[seats]
@@ -173,43 +178,12 @@ class StreamTable(_Columns):
             stream.next_row = int(self.next_row[seat])
         return stream
 
-    def _record(self, newcomer: Newcomer) -> tuple[Any, ...]:
-        stream, task = newcomer.stream, newcomer.stream.task
-        how, prompt = task.sampling, len(stream.ids)
-        readout, prompt_readout = task.logprobs, task.prompt_logprobs
-        if readout is not None and not self._cache.serves(readout):
-            stream.report = report_for(readout)
-        if prompt_readout is not None and not self._cache.serves(prompt_readout):
-            stream.prompt_report = report_for(prompt_readout, how.temperature)
-        first_row = prompt - 1 if prompt_readout is None else task.score_from - 1
-        ends_in_image = bool(task.images) and task.images[-1].end == prompt
-        penalises = how.repetition_penalty != 1 or how.frequency_penalty or how.presence_penalty
-        needs_reply = bool(penalises) or task.grammar is not None
-        truncates = how.temperature > 0 and bool(how.top_k or how.top_p < 1 or how.min_p)
-        processed = readout is not None and readout.logprobs_mode == "processed_logprobs"
-        shaped = needs_reply or truncates or processed or bool(how.logit_bias)
-        return (
-            *(stream, True, stream.request, prompt, len(stream.reply), task.max_tokens),
-            prompt + len(stream.reply),
-            not (task.max_tokens or ends_in_image),
-            *(newcomer.done, stream.computed, first_row),
-            first_row if stream.next_row is None else stream.next_row,
-            *_report_and_k(prompt_readout, stream.prompt_report),
-            *_report_and_k(readout, stream.report),
-            *(bool(task.images), stream.seed, float32_temperature(how.temperature)),
-            *(min(how.min_tokens, task.max_tokens), min(how.top_k, 2**62), how.top_p, how.min_p),
-            min(max(how.repetition_penalty, 1e-20), 1e20),  # stays finite in float32
-            *(how.frequency_penalty, how.presence_penalty, task.grammar is not None),
-            *(truncates, needs_reply, shaped, not (how.temperature or shaped or stream.report)),
-            *(0, 0, newcomer.shared, 0),
-        )
-
     def _add_seats(self, count: int) -> None:
         old = self._records
         self._records = np.zeros(len(old) + count, _RECORD)
         self._records[: len(old)] = old
         self._free += range(len(old), len(self._records))
-        for name in _Columns.__annotations__:
+        for name in _COLUMNS:
             setattr(self, name, self._records[name])
 
     def _rooms(self, seats: Ints) -> Ints:
@@ -217,10 +191,10 @@ class StreamTable(_Columns):
         return rooms
 
     def _reserve(self, seats: Ints, rooms: Ints) -> Ints:
-        ends = self._used + rooms.cumsum()
-        self.base[seats], self.room[seats] = ends - rooms, rooms
+        bases: Ints = self._used + rooms.cumsum() - rooms
+        self.base[seats], self.room[seats] = bases, rooms
         self._used += int(rooms.sum())
-        return ends - rooms
+        return bases
 
     def _lay_out(self, more: int) -> None:
         """Moves the paths to a new pool, with no holes and with room to grow."""
@@ -239,12 +213,84 @@ class StreamTable(_Columns):
         self._used = used
 
 
+def _records(newcomers: Sequence[Newcomer], cache: RowCache) -> Iterator[tuple[Any, ...]]:
+    made_from = None
+    for newcomer in newcomers:
+        stream, task = newcomer.stream, newcomer.stream.task
+        parts = task.sampling, task.logprobs, task.prompt_logprobs, task.grammar is None
+        if parts != made_from:
+            reports, made_from = _reports(task, cache), parts
+            settings = _settings(task, *reports)
+        stream.prompt_report, stream.report = reports
+        yield _progress(newcomer) + settings
+
+
+def _progress(newcomer: Newcomer) -> tuple[Any, ...]:
+    stream, task = newcomer.stream, newcomer.stream.task
+    prompt, generated = len(stream.ids), len(stream.reply)
+    first_row = prompt - 1 if task.prompt_logprobs is None else task.score_from - 1
+    ends_in_image = task.images and task.images[-1].end == prompt
+    return (
+        stream,
+        True,
+        stream.request,
+        prompt,
+        generated,
+        task.max_tokens,
+        prompt + generated,
+        not (task.max_tokens or ends_in_image),
+        newcomer.done,
+        stream.computed,
+        first_row,
+        first_row if stream.next_row is None else stream.next_row,
+        bool(task.images),
+        stream.seed,
+        newcomer.shared,
+        *(0, 0, 0),  # set once the seats are known
+    )
+
+
+def _reports(task: Task, cache: RowCache) -> list[Report | None]:
+    """For the prompt and for the reply."""
+    asked = (task.prompt_logprobs, task.sampling.temperature), (task.logprobs, 0)
+    return [
+        None if readout is None or cache.serves(readout) else report_for(readout, temperature)
+        for readout, temperature in asked
+    ]
+
+
+def _settings(task: Task, prompt_report: Report | None, report: Report | None) -> tuple[Any, ...]:
+    how = task.sampling
+    penalises = how.repetition_penalty != 1 or how.frequency_penalty or how.presence_penalty
+    needs_reply = bool(penalises) or task.grammar is not None
+    truncates = how.temperature > 0 and bool(how.top_k or how.top_p < 1 or how.min_p)
+    processed = report is not None and report.readout.logprobs_mode == "processed_logprobs"
+    shaped = needs_reply or truncates or processed or bool(how.logit_bias)
+    return (
+        *_report_and_k(task.prompt_logprobs, prompt_report),
+        *_report_and_k(task.logprobs, report),
+        float32_temperature(how.temperature),
+        min(how.min_tokens, _LARGEST),
+        min(how.top_k, _LARGEST),
+        how.top_p,
+        how.min_p,
+        min(max(how.repetition_penalty, 1e-20), 1e20),  # stays finite in float32
+        how.frequency_penalty,
+        how.presence_penalty,
+        task.grammar is not None,
+        truncates,
+        needs_reply,
+        shaped,
+        not (how.temperature or shaped or report),
+    )
+
+
 def float32_temperature(temperature: float) -> float:
     """One that a logprob can be divided by in float32, or 0."""
     return temperature and min(max(temperature, 1e-30), 1e30)
 
 
-def _report_and_k(readout: Readout | None, report: object) -> tuple[int, int]:
+def _report_and_k(readout: Readout | None, report: Report | None) -> tuple[int, int]:
     if readout is None:
         return UNREPORTED, 0
     return (FROM_CACHE, readout.k) if report is None else (id(report), 0)

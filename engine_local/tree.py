@@ -78,7 +78,7 @@ class PrefixTree:
             if (slot := child.get((tip, key))) is None:
                 break
             path.append(tip := slot)
-        held = bisect_left(path, True, key=lambda slot: not holds[slot])
+        held = len(path) and bisect_left(path, True, key=lambda slot: not holds[slot])
         if self.pinned + len(keys) - held + spare > self.slots:
             return None
         self.pinned += len(keys) - held
@@ -97,6 +97,8 @@ class PrefixTree:
     def count_ready(self, path: list[int]) -> int:
         """Ancestors are computed before their descendants, so these nodes are a prefix."""
         ready = self._ready
+        if not ready[path[0]]:
+            return 0
         return bisect_left(path, True, key=lambda slot: not ready[slot])
 
     def advance(self, tips: Ints, tokens: Ints) -> Ints:

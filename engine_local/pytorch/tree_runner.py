@@ -124,12 +124,6 @@ def run_trunk(
     )[0]
 
 
-def layer_windows(network: Network, context_length: int) -> list[int | None]:
-    """Each attention layer's window, if it has one."""
-    with using_attention(network.model, _NAME):
-        return [shape.window for shape in _survey(network, context_length)]
-
-
 def _survey(network: Network, context_length: int) -> list[LayerShape]:
     """Watches one forward, to learn the shape and the window of each attention call."""
     shapes: list[LayerShape] = []

@@ -15,9 +15,10 @@ from logprobe.contract import LoadError, ModelError
 from logprobe.contract.rows import Floats
 from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.budget import Budget, CacheSize
+from logprobe.engine_local.fallback import first_that_serves
 from logprobe.engine_local.native.arrays import NativeArrays
 from logprobe.engine_local.native.library import load_library
-from logprobe.engine_local.probe import Reference, UnfitError, misfit, row_errors
+from logprobe.engine_local.probe import UnfitError, require_close, row_errors
 
 _log = logging.getLogger("logprobe.engine")
 
@@ -61,26 +62,21 @@ def build_runner(
             footprint = _measure(plain)
             cache = _room(plain, budget.cache_size(footprint.token), by_default=cache_gb is None)
             reference = functools.cache(functools.partial(_plain_logprobs, plain))
-            for shares in (False,) if model.recurrent else (True, False):
+
+            def make(shares: bool) -> LlamaCppRunner:
                 sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
                 context = Context(model, compute, cells=cache.slots, sequences=sequences)
-                runner = LlamaCppRunner(context, cache, _arrays(), shares=shares)
-                if (fault := _fault(runner, reference, exact)) is None:
-                    return runner
-                runner.close()
-                if shares:
-                    _log.warning("The prefix tree cannot serve '%s': %s", model.name, fault)
-    except ModelError as error:
-        fault = error.message
-    raise LoadError(f"'{model.name}' does not score as a causal language model. {fault}")
+                return LlamaCppRunner(context, cache, _arrays(), shares=shares)
 
+            def check(runner: LlamaCppRunner) -> None:
+                require_close(row_errors(runner, reference), exact=exact)
 
-def _fault(runner: LlamaCppRunner, reference: Reference, exact: bool) -> str | None:
-    try:
-        error = misfit(row_errors(runner, reference), exact=exact)
-    except ModelError as failure:
-        return failure.message
-    return None if error is None else f"Its scores were off by {error:.2g}."
+            candidates = {} if model.recurrent else {"The prefix tree": lambda: make(True)}
+            candidates["Plain decoding"] = lambda: make(False)
+            return first_that_serves(f"'{model.name}'", candidates, check)
+    except (ModelError, UnfitError) as error:
+        message = f"'{model.name}' does not score as a causal language model: {error}"
+        raise LoadError(f"{message.rstrip('.')}.") from error
 
 
 def _arrays() -> Arrays:
@@ -117,7 +113,7 @@ def _room(context: Context, cache: CacheSize, *, by_default: bool) -> CacheSize:
 
 def _states(budget: Budget, footprint: _Footprint) -> int:
     """How many sequences the plain path keeps. A recurrent state can take a hundred megabytes."""
-    return min(max(2, budget.cache_bytes // 4 // max(1, footprint.sequence)), _MOST_STATES)
+    return min(max(2, (budget.cache_bytes or 0) // 4 // max(1, footprint.sequence)), _MOST_STATES)
 
 
 def _default_threads() -> int:

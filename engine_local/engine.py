@@ -168,12 +168,14 @@ class Engine:
         return reader
 
     def _count_redone(self, plan: Plan) -> None:
-        redone, table = self.runner.redone, self._scheduler.table
+        """Charges each such node to the first streams that have it on their paths."""
+        slots, times = np.unique(self.runner.redone, return_counts=True)
         for index in plan.working.nonzero()[0].tolist():
-            path = table.path(plan.seats[index])
-            own = np.isin(redone, path)
-            plan.computed[index] = min(plan.computed[index] + own.sum(), len(path))
-            redone = redone[~own]
+            path = self._scheduler.table.path(plan.seats[index])
+            room = max(0, len(path) - plan.computed[index])
+            own = np.flatnonzero(np.isin(slots, path) & (times > 0))[:room]
+            plan.computed[index] += len(own)
+            times[own] -= 1
 
     def _fail(
         self, requests: list[int], error: Exception

@@ -35,7 +35,7 @@ class Planner:
         bases, needed = table.base[seats], table.length[seats] - table.skips[seats]
         runs = self._choose_nodes(seats, bases, needed)
         if self._tree.snapshots:
-            runs = plan_states(self._tree, table, seats, runs, self._runner.step_tokens)
+            runs = plan_states(self._tree, table, seats, runs, self._runner)
         step = PlannedStep(table, seats, runs)
         covered = self._covered(seats, bases, needed, step)
         computed = self._costs(seats, runs)
@@ -84,7 +84,7 @@ class Planner:
         none = np.full(len(seats), -1)
         runs = Runs(each, lengths - 1, lengths, none, none)
         if self._tree.snapshots:
-            runs = plan_states(self._tree, table, seats, runs, self._runner.step_tokens)
+            runs = plan_states(self._tree, table, seats, runs, self._runner)
         table.ids[table.base[seats] + lengths - 1] = -1 - draws
         step = PlannedStep(table, seats, runs)
         step.read(tips, each, lengths - 1)
@@ -155,7 +155,8 @@ class Planner:
         if not runner.reuses_prefixes:
             order = prompting.nonzero()[0]
             order = order[places_in_groups(requests[order]).argsort(kind="stable")]
-            decoding[order[needed[order].cumsum() - needed[order] < budget]] = True
+            costs = (counts if runner.snapshots else needed)[order]
+            decoding[order[costs.cumsum() - costs < budget]] = True
             return self._tree.sets.places(slots, slots[decoding[owners]]) >= 0
         alone = (requests == requests[0]).all()
         groups = requests * 0 if alone else np.unique(requests, return_inverse=True)[1]
@@ -203,7 +204,7 @@ class Planner:
 
     def _costs(self, seats: Ints, runs: Runs) -> Ints:
         sizes = runs.ends - runs.starts
-        if not self._runner.reuses_prefixes:
+        if not (self._runner.reuses_prefixes or self._runner.snapshots):
             decoding = (sizes == 1) & (self._table.generated[seats[runs.owners]] > 0)
             sizes = np.where(decoding, 1, runs.ends)
         return np.bincount(runs.owners, sizes, len(seats)).astype(np.int64)

@@ -90,7 +90,8 @@ class Runner(ABC):
     step_tokens: int = 512
     """How many prompt tokens a step should compute."""
     reuses_prefixes: bool = True
-    """If not, a segment costs its whole path, and prompts are not cut into chunks."""
+    """If not, prompts are not cut into chunks, and only `snapshots` save a segment from costing
+    its whole path."""
     takes_images: bool = False
     snapshots: int = 0
     """For a model with recurrent state, how many copies of that state there is room for."""
@@ -99,7 +100,7 @@ class Runner(ABC):
     most_streams: int | None = None
     """How many tasks may be under way at once, where the model keeps something for each."""
     redone: Ints = NONE
-    """The old nodes that the last `run` had to compute again, and that so were not cached."""
+    """The old nodes that the last `run` computed again by itself, once for each time."""
 
     @abstractmethod
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:

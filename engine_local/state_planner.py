@@ -14,6 +14,7 @@ import numpy as np
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.plan import Runs
 from logprobe.engine_local.ragged import Flags, spread
+from logprobe.engine_local.runner import Runner
 from logprobe.engine_local.table import StreamTable
 from logprobe.engine_local.tree import PrefixTree
 
@@ -22,7 +23,7 @@ _WORTH_A_COPY = 3
 """Writing a snapshot costs about as much as computing so many tokens."""
 _LONG = 32
 """Rather than rerun so many tokens, a segment waits for a step in which a snapshot is free."""
-_MARGIN = 8
+_PREAMBLE, _MARGIN = 128, 8
 """Prompts with one preamble part at slightly different tokens, so a snapshot goes a bit earlier."""
 _RESERVE = 3
 """Snapshots that are never spent on a guess."""
@@ -34,27 +35,27 @@ def most_generating(snapshots: int) -> int:
 
 
 def plan_states(
-    tree: PrefixTree, table: StreamTable, seats: Ints, runs: Runs, most_rerun: int
+    tree: PrefixTree, table: StreamTable, seats: Ints, runs: Runs, runner: Runner
 ) -> Runs:
     """Cuts `runs` where snapshots are taken, and records those in the tree.
 
-    A run may start earlier than it did, by `most_rerun` tokens for all together, or be left for
+    A run may start earlier than it did, by a step's tokens for all together, or be left for
     a later step. A single token whose parent has a snapshot always stays as it is.
     """
-    return _StatePlanner(tree, table, seats, runs, most_rerun).plan() if len(runs.owners) else runs
+    return _StatePlanner(tree, table, seats, runs, runner).plan() if len(runs.owners) else runs
 
 
 class _StatePlanner:
     """Lives for one step. Decoding and short leaves, which are most runs, need no loop."""
 
     def __init__(
-        self, tree: PrefixTree, table: StreamTable, seats: Ints, runs: Runs, most_rerun: int
+        self, tree: PrefixTree, table: StreamTable, seats: Ints, runs: Runs, runner: Runner
     ) -> None:
         assert tree.snapshots
         self._tree, self._table, self._snapshots = tree, table, tree.snapshots
         self._all_seats, self._seats, self._runs = seats, seats[runs.owners], runs
         self._bases = table.base[self._seats]
-        self._rerun_left = most_rerun
+        self._rerun_left, self._periodic = runner.step_tokens, runner.reuses_prefixes
         self._leads = True
         """No prompt has its part yet. The first one always gets on, at the others' cost."""
         self._parts: list[Ints] = []  # each [5, segments], like `Runs`
@@ -136,7 +137,9 @@ class _StatePlanner:
 
         unread = source >= 0 and snapshots.used[source] < self._now
         private = unread and self._tree.holds[path[start - 1]] == 1
-        stays = not snapshots.travels[source] or (start % _INTERVAL == 0 and plenty > 0)
+        stays = not snapshots.travels[source] or (
+            self._periodic and start % _INTERVAL == 0 and plenty > 0
+        )
         reused = [source] if private and (not stays or len(needs) > len(self._spare)) else []
         if len(needs) > len(reused) + len(self._spare) and (unfinished or end - start > 1):
             if not self._leads:
@@ -183,6 +186,8 @@ class _StatePlanner:
         for place in (branches > 1).nonzero()[0].tolist():
             length = start + place + 1
             if (saving := (length - last) * (branches[place] - 1)) >= _WORTH_A_COPY:
+                if length - last > _PREAMBLE:
+                    guesses.append(length - _MARGIN)
                 wants.append(last := length)
                 if saving >= _LONG and length not in needs:
                     needs.append(length)
@@ -191,8 +196,11 @@ class _StatePlanner:
         question = int(min(question, table.prompt[seat] - 1))
         if not goes_on and last + _LONG <= question <= end:
             guesses.append(question)
-        guesses += range(end - end % _INTERVAL, start, -_INTERVAL)
+        if self._periodic:
+            guesses += range(end - end % _INTERVAL, start, -_INTERVAL)
         taken = set((start + 1 + (self._snapshots.at[nodes] >= 0).nonzero()[0]).tolist())
+        for image in table.stream[seat].task.images:
+            taken.update(range(image.start + 1, image.end))  # a segment never ends inside one
         needs, wants, guesses = (
             [n for n in some if n not in taken] for some in (needs, wants, guesses)
         )

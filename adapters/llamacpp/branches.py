@@ -18,6 +18,8 @@ class Branch:
     ids: Ints
     prefix: Prefix
     salt: str | None
+    kept: bool = True
+    """Whether its sequence is worth keeping afterwards."""
 
     @property
     def slots(self) -> list[int]:

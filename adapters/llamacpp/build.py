@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import logging
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 from logprobe.adapters.llamacpp.context import KV_TYPES, MOST_SEQUENCES, Compute, Context, Entry
+from logprobe.adapters.llamacpp.forking_runner import ForkingRunner
 from logprobe.adapters.llamacpp.model import Model
 from logprobe.adapters.llamacpp.runner import LlamaCppRunner
 from logprobe.contract import LoadError, ModelError
@@ -63,16 +65,23 @@ def build_runner(
             cache = _room(plain, budget.cache_size(footprint.token), by_default=cache_gb is None)
             reference = functools.cache(functools.partial(_plain_logprobs, plain))
 
-            def make(shares: bool) -> LlamaCppRunner:
-                sequences = MOST_SEQUENCES if shares else _states(budget, footprint)
-                context = Context(model, compute, cells=cache.slots, sequences=sequences)
-                return LlamaCppRunner(context, cache, _arrays(), shares=shares)
+            def tree() -> LlamaCppRunner:
+                context = Context(model, compute, cells=cache.slots, sequences=MOST_SEQUENCES)
+                return LlamaCppRunner(context, cache, _arrays(), shares=True)
+
+            def apart() -> Context:
+                sequences = _states(budget, footprint)
+                return Context(model, compute, cells=cache.slots, sequences=sequences)
 
             def check(runner: LlamaCppRunner) -> None:
                 require_close(row_errors(runner, reference), exact=exact)
 
-            candidates = {} if model.recurrent else {"The prefix tree": lambda: make(True)}
-            candidates["Plain decoding"] = lambda: make(False)
+            candidates: dict[str, Callable[[], LlamaCppRunner]] = {"The prefix tree": tree}
+            if model.recurrent:
+                candidates = {"Forking the state": lambda: ForkingRunner(apart(), cache, _arrays())}
+            candidates["Plain decoding"] = lambda: LlamaCppRunner(
+                apart(), cache, _arrays(), shares=False
+            )
             return first_that_serves(f"'{model.name}'", candidates, check)
     except (ModelError, UnfitError) as error:
         message = f"'{model.name}' does not score as a causal language model: {error}"
@@ -112,7 +121,7 @@ def _room(context: Context, cache: CacheSize, *, by_default: bool) -> CacheSize:
 
 
 def _states(budget: Budget, footprint: _Footprint) -> int:
-    """How many sequences the plain path keeps. A recurrent state can take a hundred megabytes."""
+    """How many sequences are kept without the tree. A recurrent state can take 100 MB."""
     return min(max(2, (budget.cache_bytes or 0) // 4 // max(1, footprint.sequence)), _MOST_STATES)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from logprobe.adapters.llamacpp.branches import Branch, plan_branches
 from logprobe.adapters.llamacpp.context import BATCH_ROWS, CacheFullError, Context, Entry
-from logprobe.adapters.llamacpp.sequences import Sequences
+from logprobe.adapters.llamacpp.sequences import Prefix, Sequences
 from logprobe.contract import ModelError
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.arrays import Arrays
@@ -53,8 +53,22 @@ class LlamaCppRunner(Runner):
         self._interrupted = True
         unread = set(step.wanted.tolist())
         computed: set[int] = set()
-        began, width = self._sequences.clock, self._width
-        branches = plan_branches(step, unread, self._sequences.longest_prefix)
+        began = self._sequences.clock
+        yield from self._compute(step, unread, computed)
+        if self._context.compute.dense:
+            self._sequences.drop_idle(since=min(began, self._sequences.clock - _PATIENCE))
+        computed.difference_update(*(s.path[s.start :].tolist() for s in step.segments))
+        self.redone = np.fromiter(computed, np.int64, len(computed))
+        self._interrupted = False
+
+    def close(self) -> None:
+        self._context.close()
+
+    def _compute(
+        self, step: Step, unread: set[int], computed: set[int]
+    ) -> Iterator[tuple[Ints, Floats]]:
+        """Takes the slots that it yields from `unread`, and adds all that it runs to `computed`."""
+        width, branches = self._width, plan_branches(step, unread, self._longest_prefix)
         while branches:
             wave, branches = branches[:width], branches[width:]
             try:
@@ -66,16 +80,10 @@ class LlamaCppRunner(Runner):
             if branches:
                 # The wave has changed what the sequences hold. Segments only warm the cache for
                 # later steps, and two that do not fit together would evict each other for ever.
-                left = Step((), step.reads)
-                branches = plan_branches(left, unread, self._sequences.longest_prefix)
-        if self._context.compute.dense:
-            self._sequences.drop_idle(since=min(began, self._sequences.clock - _PATIENCE))
-        computed.difference_update(*(s.path[s.start :].tolist() for s in step.segments))
-        self.redone = np.fromiter(computed, np.int64, len(computed))
-        self._interrupted = False
+                branches = plan_branches(Step((), step.reads), unread, self._longest_prefix)
 
-    def close(self) -> None:
-        self._context.close()
+    def _longest_prefix(self, ids: Ints, salt: str | None) -> Prefix:
+        return self._sequences.longest_prefix(ids, salt)
 
     def _wave(
         self, branches: Sequence[Branch], unread: set[int], computed: set[int]
@@ -101,7 +109,10 @@ class LlamaCppRunner(Runner):
             raise
         self._sequences.clock += max(len(entries), _LEAST_WORK)
         for sequence, branch in zip(sequences, branches, strict=True):
-            self._sequences.record(sequence, branch.ids, branch.salt)
+            if branch.kept:
+                self._sequences.record(sequence, branch.ids, branch.salt)
+            else:
+                self._sequences.drop(sequence)
 
     def _entries(
         self, branches: Sequence[Branch], sequences: Sequence[int], unread: set[int]

@@ -21,6 +21,8 @@ class Prefix:
 
     sequence: int
     length: int
+    lasts: bool = False
+    """A whole sequence is continued in place, unless it is to last."""
 
 
 NOTHING = Prefix(-1, 0)
@@ -64,7 +66,10 @@ class Sequences:
         for prefix in prefixes:
             sequence = source = prefix.sequence
             whole = 0 < prefix.length == len(self._tokens[source])
-            if source in opened or not whole:
+            if prefix.lasts and whole:
+                self._tokens[source] = self._tokens.pop(source)  # used just now
+                self._used[source] = self.clock
+            if source in opened or prefix.lasts or not whole:
                 sequence = self._vacant(busy)
                 busy.add(sequence)
                 if prefix.length:

@@ -100,19 +100,19 @@ def _attend_by_rule(
 
 
 class VisionPlainRunner(PlainRunner):
-    """Each prompt is computed whole, but each image is still encoded once."""
+    """A prompt with a new image is computed whole, but each image is still encoded once."""
 
     takes_images = True
 
     def __init__(
         self, network: Network, budget: Budget, vision: Vision, *, keep_state: bool
     ) -> None:
-        super().__init__(network, budget, keep_state=keep_state)
         self.vision = vision
+        super().__init__(network, budget, keep_state=keep_state)
 
-    def arguments(self, segment: Segment, *, resumed: bool) -> dict[str, Any]:
+    def arguments(self, segment: Segment) -> dict[str, Any]:
         # Left to itself, Qwen-VL would go on from the positions of whichever prompt it saw last.
-        positions = self.vision.positions(segment).unsqueeze(-2)
-        if resumed:
-            return {"position_ids": positions[..., -1:]}
-        return {"position_ids": positions} | self.vision.arguments(segment)
+        positions = self.vision.positions(segment).unsqueeze(-2)[..., segment.start :]
+        return {"position_ids": positions} | (
+            {} if segment.start else self.vision.arguments(segment)
+        )

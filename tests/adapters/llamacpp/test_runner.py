@@ -11,6 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from logprobe.adapters.llamacpp.context import BATCH_ROWS, Context
 from logprobe.contract import LoadError, LogprobeError, ModelError, Readout, Sampling, Task
 from logprobe.engine_local.engine import join_outputs
+from support.few_shot import few_shot_requests
 from support.gguf_architectures import SHORT_ROPE, WINDOW, plain_llama, write_architecture
 from support.gguf_files import TINY_CONFIG, tiny_gguf, tiny_vocabulary, tiny_weights, write_tiny
 from support.models import assert_rows_match, plain_logprobs
@@ -115,6 +116,19 @@ def test_windows_and_states_score_as_a_prompt_at_a_time(load, tmp_path, name, tr
     engine = load(path, max_model_len=512, cache_gb=[0, None][seed]).model.engine
     assert engine.runner.reuses_prefixes == tree
     random_traffic(engine, plain_llama(path, 512), seed)
+
+
+@pytest.mark.parametrize("name", ["mamba", "lfm2"])
+def test_a_recurrent_model_computes_under_a_fifth_of_a_few_shot_test(load, tmp_path, batches, name):
+    path = write_architecture(tmp_path / "model.gguf", name)
+    engine, plain = load(path, max_model_len=512).model.engine, plain_llama(path, 512)
+    requests = few_shot_requests(VOCAB)
+    batches.clear()
+    outputs = [engine.run(tasks) for tasks in requests]
+    computed = sum(map(len, batches))
+    assert computed == engine.tokens_computed
+    assert computed < sum(len(task.ids) for tasks in requests for task in tasks) / 5
+    check(plain, requests[-1], outputs[-1])
 
 
 def test_a_prefix_whose_window_was_given_away_is_computed_again(load, tmp_path):

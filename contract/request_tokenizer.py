@@ -41,7 +41,7 @@ class _Cut:
 
 
 class _Memory:
-    """The text that was last tokenised whole."""
+    """The last text of which a long stretch had to be tokenised."""
 
     def __init__(self) -> None:
         self._parts: Parts = []
@@ -49,10 +49,13 @@ class _Memory:
         self._cut: _Cut | None = None
 
     def encode(self, encode: _Encode, parts: Parts) -> list[int]:
-        if (ids := self._continued(encode, parts)) is None:
+        ids, size = self._continued(encode, parts), len(_flat(parts))
+        if ids is None:
             ids = encode(parts)
-            if len(_flat(parts)) >= _LONG:
-                self._parts, self._ids, self._cut = parts, list(ids), None
+        elif self._cut is not None:
+            size -= self._cut.size
+        if size >= _LONG:
+            self._parts, self._ids, self._cut = parts, list(ids), None
         return ids
 
     def _continued(self, encode: _Encode, parts: Parts) -> list[int] | None:

@@ -120,7 +120,7 @@ class TokenBackend(Backend):
             return self._encoder.encode(prompt, continued=job.max_tokens != 0)
 
     def _task(self, job: Job, encoded: Encoded, shape: Shape) -> Task:
-        own_ends = frozenset() if job.sampling.ignore_eos else self.tokenizer.end_ids
+        own_ends = frozenset() if job.sampling.ignore_eos else shape.end_ids
         return Task(
             ids=encoded.ids,
             max_tokens=self._reply_limit(job, len(encoded.ids)),

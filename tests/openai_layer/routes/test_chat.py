@@ -5,6 +5,7 @@ import pytest
 from pytest import approx
 
 from logprobe.contract import Finished, Generated, Message, Started
+from support import speakers
 from support.toy import END, PIECES, ToyTokenizer, toy_logprobs
 from support.wire import CHAT, HELLO, Client, Scripted
 
@@ -115,3 +116,10 @@ def test_choice_0_opens_first_whichever_starts_first():
         *((0, opening), (1, opening)),
         *((1, {"content": "x"}), (1, {}), (0, {})),
     ]
+
+
+def test_a_chat_ends_at_the_templates_end_of_turn_though_it_is_no_eos(monkeypatch):
+    monkeypatch.setattr(speakers.TemplateTokenizer, "end_ids", frozenset([0]))
+    with speakers.speaking("hermes", "Blue.") as client:
+        choice = client.choice(CHAT, messages=HELLO, temperature=0, max_tokens=20)
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("Blue.", "stop")

@@ -1,0 +1,1 @@
+"""Which streams run, and what each step computes for them."""

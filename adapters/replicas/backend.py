@@ -11,6 +11,7 @@ import logging
 import random
 import secrets
 import threading
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
@@ -20,6 +21,7 @@ from typing import Any, cast
 
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from logprobe.adapters.replicas.affinity import Affinity
@@ -40,6 +42,7 @@ from logprobe.contract.errors import first_sentence
 
 _log = logging.getLogger("logprobe.ray")
 _LOST = (RayError, RayServeException, CancelledError, asyncio.CancelledError)
+SECONDS_TO_PLACE = 120.0
 
 
 class ReplicaError(LogprobeError):
@@ -138,11 +141,38 @@ def _deploy(
         serve.start(proxy_location="Disabled", logging_config=logs)
         for target in targets:
             resources.callback(serve.delete, target.name)
-        return list(serve.run_many(targets))
+        handles = list(serve.run_many(targets, wait_for_applications_running=False))
+        _wait_until_running([target.name for target in targets], share)
+        return handles
     except (RuntimeError, RayError, RayServeException) as error:
         raise LoadError(
             f"Ray Serve could not start the replicas: {first_sentence(error)}"
         ) from error
+
+
+def _wait_until_running(names: Sequence[str], share: Mapping[str, float]) -> None:
+    """Loading may take any time. Finding a node may not: Serve would wait for one for ever."""
+    client: Any = _get_global_client()
+    deadline = time.monotonic() + SECONDS_TO_PLACE
+    unplaced = set(names)
+    while True:
+        known = client.get_serve_details()["applications"]
+        waiting = {name: known[name] for name in names if known[name]["status"] != "RUNNING"}
+        if not waiting:
+            return
+        for name, application in waiting.items():
+            if application["status"] == "DEPLOY_FAILED":
+                raise RuntimeError(application["message"])
+            deployments = application["deployments"].values()
+            if any(replica.get("node_id") for each in deployments for replica in each["replicas"]):
+                unplaced.discard(name)
+        if (stuck := unplaced & waiting.keys()) and time.monotonic() > deadline:
+            raise LoadError(
+                f"After {SECONDS_TO_PLACE:g} seconds, {len(stuck)} of {len(names)} replicas found "
+                f"no node with {share['num_cpus']:g} CPUs and {share['num_gpus']:g} GPUs free. "
+                "Other work has taken them: see `ray status`."
+            )
+        time.sleep(0.2)
 
 
 class _Link:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -93,24 +94,32 @@ def _stdout_on_stderr() -> Iterator[None]:
 def share(replicas: int, *, gpus: bool) -> dict[str, float]:
     """What each replica reserves, as an actor's options. Its CPUs also set its thread count."""
     import ray
+    from ray._private import state
 
-    free = ray.available_resources()
-    known = ray.nodes()  # type: ignore[no-untyped-call]
-    nodes = [node["Resources"] for node in known if node["Alive"]]
-    gpus = gpus and any(node.get("GPU") for node in nodes)
-    nodes = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
+    free = list(state.available_resources_per_node().values())  # type: ignore[no-untyped-call]
+    return divide(free, replicas, gpus=gpus and bool(ray.cluster_resources().get("GPU")))
+
+
+def divide(nodes: Sequence[Mapping[str, float]], replicas: int, *, gpus: bool) -> dict[str, float]:
+    """The largest equal share that fits, given what each node has free. None can span two."""
+    kinds = ["GPU", "CPU"] if gpus else ["CPU"]
+    if not (nodes := [node for node in nodes if all(node.get(kind) for kind in kinds)]):
+        raise LoadError(f"No node of the Ray cluster has a free {' and a free '.join(kinds)}.")
+    placed = Counter[int]()
+
+    def part(kind: str, node: int, count: int) -> float:
+        return min(nodes[node][kind] / count, 1 if kind == "GPU" else math.inf)
+
+    for _ in range(replicas):
+        roomiest = max(range(len(nodes)), key=lambda i: [part(k, i, placed[i] + 1) for k in kinds])
+        placed[roomiest] += 1
 
     def each(kind: str) -> float:
-        if not nodes or not free.get(kind):
-            raise LoadError(f"The Ray cluster has no free {kind}.")
-        smallest = min(node.get(kind, 0) for node in nodes)
-        part = min(free[kind] / replicas, smallest / math.ceil(replicas / len(nodes)))
+        least = min(part(kind, node, count) for node, count in placed.items())
         # Ray takes whole numbers, or a fraction of one unit that must not straddle two.
-        return (
-            math.floor(part) if part >= 1 else part and math.floor(1e4 / math.ceil(1 / part)) / 1e4
-        )
+        return math.floor(least) if least >= 1 else math.floor(1e4 / math.ceil(1 / least)) / 1e4
 
-    return {"num_cpus": each("CPU"), "num_gpus": min(1, each("GPU")) if gpus else 0}
+    return {"num_cpus": each("CPU"), "num_gpus": each("GPU") if gpus else 0}
 
 
 @dataclass(frozen=True)

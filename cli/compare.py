@@ -110,7 +110,7 @@ def _prepare(model: str, options: Mapping[str, Any]) -> Callable[[], Backend]:
 
 
 def _hold_to(limit: float, models: Sequence[ModelScore]) -> None:
-    over = [m.name for m in models if m.divergence and m.divergence.mean.value > limit]
+    over = [m.name for m in models if m.divergence and not m.divergence.mean.value <= limit]
     if over:
         console.print(f"The mean KL is above {limit:g} for {', '.join(over)}.")
         raise typer.Exit(OVER_THE_LIMIT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from logprobe.cli.score_options import LABELS, READING, flag
 from logprobe.cli.score_progress import show_progress
 from logprobe.contract import Backend, RequestError
 from logprobe.contract.errors import OptionError
+from logprobe.scoring.compare import name_of
 from logprobe.scoring.files.destination import Destination
 from logprobe.scoring.files.records import TEXT, Format, Hints, Quotes, matches
 from logprobe.scoring.files.score_file import FileRun
@@ -35,6 +37,7 @@ from logprobe.scoring.labels.lists import read_labels, split_labels
 from logprobe.scoring.measures import Measure, Measurer, measure_rows
 from logprobe.scoring.reports.reviews import review_for
 from logprobe.scoring.surprisal import text_measure
+from logprobe.scoring.template import columns_in
 
 BAD_ROWS = 3
 """The exit status of a run that came to the end, but could not score every row."""
@@ -167,7 +170,8 @@ def score(
         sheet=sheet,
     )
     load = _loader(model, options)
-    wanted = [*measure.inputs, *filter(None, [gold])]
+    others = (name for each in templates for name in columns_in(each) if name != TEXT)
+    wanted = [*measure.inputs, *others, *filter(None, [gold])]
     with open_source(file, wanted, hints) as source:
         for note in source.notes:
             console.print(note)
@@ -218,7 +222,9 @@ def _score_file(
     with measuring as measurer, show_progress(run, start) as on_row:
         end = run.run(measurer, on_row)
     if run.review:
-        show_report(run.review.report(), report, to_stdout=False)
+        found = run.review.report()
+        title = f"{found.title}: {name_of(run.model)} on {run.source.path.name}"
+        show_report(replace(found, title=title), report, to_stdout=False)
     if end.bad_rows:
         raise typer.Exit(BAD_ROWS)
 

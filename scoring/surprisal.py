@@ -40,7 +40,7 @@ _COLUMNS = {
         "rank",
     ),
 }
-_LOGPROB, _RANK, _ENTROPY, _BOUNDARY, _NO_SPACE = range(5)
+_LOGPROB, _RANK, _ENTROPY, _SPACE, _WHITE_SPACE, _NO_SPACE = range(6)
 """The columns of what `_reduce` keeps of each row."""
 _token_kinds: WeakKeyDictionary[Tokenizer, np.ndarray] = WeakKeyDictionary()
 
@@ -61,7 +61,7 @@ class Surprisal(TextMeasure):
         return _COLUMNS[self.per]
 
     def weight(self, row: Row) -> int:
-        return 8 * super().weight(row)  # whole rows of probabilities take much memory
+        return 24 * super().weight(row)  # whole rows of probabilities take much memory
 
     async def __call__(self, backend: Backend, row: Row) -> Result:
         tokenizer, size = backend.tokenizer, whole_row_size(backend)
@@ -78,7 +78,7 @@ class Surprisal(TextMeasure):
             raise no_tokens()
         # The row after the last token says how likely the word is to end there. Any token gets it.
         longer = replace(tokens, own=[*tokens.own, 0]) if self.per == "word" else tokens
-        parts = [np.full((tokens.first, 5), np.nan)]
+        parts = [np.full((tokens.first, 6), np.nan)]
         async for rows in score_tokens(backend, longer, size or 0):
             parts.append(await in_thread(_reduce, rows, tokenizer))
         values = np.concatenate(parts)
@@ -157,35 +157,43 @@ def _space_correction(pieces: Sequence[bytes], values: np.ndarray, begin: int, s
 
     See Pimentel and Meister (2024), and Oh and Schuler (2024).
     """
-    ends = 0.0 if pieces[stop - 1][-1:].isspace() else values[stop, _BOUNDARY]
-    if begin and pieces[begin - 1][-1:].isspace():
-        return float(ends)  # the word before was closed by a token of its own
-    if pieces[begin][:1].isspace():
-        return float(ends - values[begin, _BOUNDARY])
-    return float(ends - (values[begin, _NO_SPACE] if begin == 0 else 0.0))
+
+    def boundary(at: int) -> float:
+        if at and pieces[at - 1][-1:].isspace():
+            return 0.0  # the word was closed by a token of its own
+        start = pieces[at][:1] if at < len(pieces) else b" "
+        if start.isspace():  # the papers know only spaces, but a line break ends a word too
+            return float(values[at, _SPACE if start == b" " else _WHITE_SPACE])
+        return float(values[at, _NO_SPACE]) if at == 0 else 0.0
+
+    return boundary(stop) - boundary(begin)
 
 
 def _reduce(rows: Rows, tokenizer: Tokenizer) -> np.ndarray:
-    """[rows, 5]. What needs every token's probability is NaN where `rows` have no alternatives."""
-    values = np.full((len(rows), 5), np.nan)
+    """[rows, 6]. What needs every token's probability is NaN where `rows` have no alternatives."""
+    values = np.full((len(rows), 6), np.nan)
     values[:, _LOGPROB], values[:, _RANK] = rows.logprobs, rows.ranks
     if rows.top_ids.shape[1]:
-        ends_word, no_space = _kinds(tokenizer)
+        kinds = _kinds(tokenizer)
         for value, ids, logprobs in zip(values, rows.top_ids, rows.top_logprobs, strict=True):
             shares = np.exp(logprobs, dtype=np.float64)
             value[_ENTROPY] = -(shares * logprobs).sum()
+            by_id = np.bincount(ids, shares, minlength=kinds.shape[1])
             with np.errstate(divide="ignore"):
-                value[_BOUNDARY] = np.log(shares.sum(where=ends_word[ids]))
-                value[_NO_SPACE] = np.log(shares.sum(where=no_space[ids]))
+                value[_SPACE:] = np.log(np.einsum("kv,v", kinds, by_id))
     return values
 
 
 def _kinds(tokenizer: Tokenizer) -> np.ndarray:
-    """[2, vocab]: the tokens that show a word to be over, and those that start with no space."""
+    """[3, vocab]: which tokens start with a space, with white space, and with no space.
+
+    The end of the text counts as each.
+    """
     if tokenizer not in _token_kinds:
-        spaced = np.array([piece[:1].isspace() for piece in tokenizer.pieces])
+        spaced = np.array([piece[:1] == b" " for piece in tokenizer.pieces])
+        white = np.array([piece[:1].isspace() for piece in tokenizer.pieces])
         ends = np.isin(np.arange(len(spaced)), list(tokenizer.end_ids))
-        _token_kinds[tokenizer] = np.stack([spaced | ends, ~spaced])
+        _token_kinds[tokenizer] = (np.stack([spaced, white, ~spaced]) | ends).astype(np.float64)
     return _token_kinds[tokenizer]
 
 

@@ -24,7 +24,7 @@ _TYPES = (  # a column gets the first type that holds all its values
     ({int}, pa.int64()),
     ({int, float, Number}, pa.float64()),
     ({date}, pa.date32()),
-    ({datetime}, pa.timestamp("us")),
+    ({date, datetime}, pa.timestamp("us")),
     ({time}, pa.time64("us")),
     ({timedelta}, pa.duration("us")),
 )
@@ -104,4 +104,6 @@ def _converted(values: list[Any], kind: Any) -> list[Any]:
         return [v if v is None else cell_text(v).encode(errors="backslashreplace") for v in values]
     if kind == pa.float64():
         return [v if v is None else float(getattr(v, "spelling", v)) for v in values]
+    if kind == pa.timestamp("us"):
+        return [datetime.combine(v, time.min) if type(v) is date else v for v in values]
     return values

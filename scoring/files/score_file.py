@@ -75,7 +75,7 @@ class FileRun:
         names = {}
         for name in (*[_ROW] * self.measure.splits_text, *self.measure.outputs, ERROR):
             names[name] = name
-            while names[name] in self._kept:
+            while names[name] in self.source.columns:
                 names[name] = f"logprobe_{names[name]}"
         return names
 

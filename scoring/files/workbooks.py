@@ -163,9 +163,9 @@ def write_workbook(path: Path, columns: Sequence[str], rows: Iterable[Mapping[st
 def _storable(value: Any) -> Any:
     """The value itself where a sheet has its type, and else its text."""
     if isinstance(value, Number):
-        value = Decimal(value.spelling)
+        value = float(value.spelling)
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
-        exact = len(Decimal(value).as_tuple().digits) <= _MOST_DIGITS and math.isfinite(value)
+        exact = len(Decimal(value).as_tuple().digits) <= _MOST_DIGITS
         return value if exact else str(value)  # a spreadsheet would round a long id
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)

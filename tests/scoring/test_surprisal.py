@@ -33,7 +33,7 @@ def word_surprisals(text, prefix_logprob):
 
 
 def test_words_own_the_space_that_follows_them():
-    spaced = np.array([piece[:1].isspace() for piece in PIECES])
+    spaced = np.array([piece.startswith(b" ") for piece in PIECES])
 
     def prefix_logprob(text):
         ids = [END, *encode(text)]
@@ -58,6 +58,12 @@ def test_words_own_the_space_that_follows_them():
     )
     assert words["uncorrected_surprisal"].sum() == pytest.approx(-whole.logprob / math.log(2))
     assert after["surprisal"].tolist() == pytest.approx(words["surprisal"][1:].tolist(), abs=1e-4)
+    white = [i for i, piece in enumerate(PIECES) if piece[:1].isspace() or i == END]
+    first, then = toy_logprobs([END, *b" a"])[[0, 2]]
+    starts = np.logaddexp.reduce(first[spaced | (np.arange(len(PIECES)) == END)])
+    ends = np.logaddexp.reduce(then[white])  # before a line break, all white space counts
+    correction = odd["uncorrected_surprisal"].iloc[0] - odd["surprisal"].iloc[0]
+    assert correction == pytest.approx((ends - starts) / math.log(2), abs=1e-4)
     assert odd[["word", "start"]].to_numpy().tolist() == [["a", 1], ["b", 4], ["c", 7]]
 
 
@@ -70,8 +76,7 @@ def test_word_surprisal_on_gpt2_matches_plain_forwards():
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     ids = [tokenizer.eos_token_id, *tokenizer.encode(text)]
     plain = plain_logprobs(real_model(GPT2), ids)
-    # GPT-2 writes the space, tab, line feed, vertical tab, form feed and carriage return so.
-    spaced = np.array([t[0] in "ĠĉĊċČč" for t in tokenizer.convert_ids_to_tokens(range(50257))])
+    spaced = np.array([t[0] == "Ġ" for t in tokenizer.convert_ids_to_tokens(range(50257))])
 
     def prefix_logprob(start):
         count = len(tokenizer.encode(start))

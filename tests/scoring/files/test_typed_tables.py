@@ -1,5 +1,6 @@
 """Workbooks and Parquet files."""
 
+import csv
 import io
 import sys
 import zipfile
@@ -104,9 +105,9 @@ def test_parquet_keeps_its_schema_and_values(score):
 
 
 def test_other_formats_get_the_types_of_their_values(score):
-    score("a.xlsx", workbook(a=ROWS[:2]), "--output", "o.parquet")
+    score("a.xlsx", workbook(a=ROWS), "--output", "o.parquet")
     kinds = parquet.read_schema("o.parquet").types[:5]
-    assert kinds == [pa.int64(), pa.string(), pa.date32(), pa.float64(), pa.int64()]
+    assert kinds == [pa.int64(), pa.string(), pa.timestamp("us"), pa.float64(), pa.int64()]
     at = datetime(2024, 2, 1, tzinfo=UTC)
     parquet.write_table(pa.table({"text": ["a"], "id": [2**60], "at": [at]}), "b.parquet")
     score("b.parquet", None, "--output", "o.xlsx")
@@ -143,3 +144,15 @@ def test_a_workbook_that_unpacks_to_too_much_is_not_opened(score, monkeypatch):
 def test_a_missing_library_gives_the_pip_command(score, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     assert "pip install 'logprobe[tables]'" in score("a.txt", "a", "--output", "o.xlsx").said
+
+
+def test_banking77_scores_the_same_in_every_format(score, shared):
+    with (shared / "data/banking77/test.csv").open(newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    rows = [*rows[::600], *(row for row in rows if "\n" in row[0])]
+    csv.writer(text := io.StringIO()).writerows([header, *rows])
+    kept = [["Tickets"], [], [*header, "day"], *(r for row in rows for r in ([*row, DAY], []))]
+    parquet.write_table(pa.table(list(zip(*rows, strict=True)), names=header), "a.parquet")
+    files = {"a.csv": text.getvalue(), "a.xlsx": workbook(a=kept), "a.parquet": None}
+    one, two, three = ([row["logprob"] for row in score(*file).rows] for file in files.items())
+    assert one == two == three == pytest.approx([toy_text_logprob(r[0]) for r in rows], abs=1e-3)

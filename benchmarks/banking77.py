@@ -1,9 +1,10 @@
 """What each step of docs/labels.md gains on Banking77.
 
-    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples; by default all
+    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples, more; or all
 
 Writes 200 random rows of the test split to FOLDER/tickets.csv, and one of the other rows for each
-label to FOLDER/examples.csv. Each step is then scored, and checked with and without calibration.
+label to FOLDER/examples.csv (three to more.csv). Each step is then scored, and checked with and
+without calibration.
 """
 
 import csv
@@ -19,16 +20,26 @@ from support.server import LOGPROBE, SHARED
 DATA = SHARED / "data/banking77"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["--reword", "--no-chat", "--template", r"Customer message: {text}\nTopic:"]
-STEPS = {"codes": [], "words": WORDS, "examples": [*WORDS, "--examples", "examples.csv"]}
+STEPS = {
+    "codes": [],
+    "words": WORDS,
+    "examples": [*WORDS, "--examples", "examples.csv"],
+    "more": [*WORDS, "--examples", "more.csv"],
+}
 
 
 def write_tables(folder):
     with (DATA / "test.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     random.Random(0).shuffle(rows)
-    examples = list({row["category"]: row for row in rows[200:]}.values())
-    random.Random(0).shuffle(examples)
-    for name, some in (("tickets.csv", rows[:200]), ("examples.csv", examples)):
+    by_label = {}
+    for row in rows[200:]:
+        by_label.setdefault(row["category"], []).append(row)
+    tables = {"tickets.csv": rows[:200]}
+    for name, count in (("examples.csv", 1), ("more.csv", 3)):
+        tables[name] = [row for same in by_label.values() for row in same[-count:]]
+        random.Random(0).shuffle(tables[name])
+    for name, some in tables.items():
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, ["text", "category"])
             writer.writeheader()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ class Comparison:
         names = dict.fromkeys(name for column in columns for name in column)
         rows = [(name, *(column.get(name, "") for column in columns)) for name in names]
         parts: list[str | Table | Plot] = [
-            Table("", ("", *(side.name for side in sides)), rows),
+            Table("", ("", *_headings([side.name for side in sides])), rows),
             "± is one standard error. KL is in nats, from the first model.",
         ]
         curves, passages = {}, []
@@ -166,6 +167,12 @@ def _quantile(values: np.ndarray, share: float) -> Estimate:
     step = math.sqrt(share * (1 - share) / len(values))
     low, value, high = np.quantile(values, np.clip([share - step, share, share + step], 0, 1))
     return Estimate(float(value), float(high - low) / 2)
+
+
+def _headings(names: list[str]) -> list[str]:
+    """Files without their folders, where that still tells them apart."""
+    short = [PurePath(name).name if name.endswith(".gguf") else name for name in names]
+    return short if len(set(short)) == len(set(names)) else names
 
 
 def _figures(model: ModelScore) -> Iterator[tuple[str, str]]:

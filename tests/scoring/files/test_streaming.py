@@ -22,3 +22,11 @@ def test_a_file_ten_times_as_long_takes_the_same_memory(score, tmp_path):
     short, long = peak(200), peak(2000)
     further_text = 1800 * 5000
     assert long - short < further_text / 5
+
+
+def test_a_long_line_is_tokenised_in_pieces(score):
+    flat, sizes = np.zeros(len(PIECES), np.float32), []
+    backend = toy_backend(lambda ids: flat)
+    backend.tokenizer.encode = lambda text: sizes.append(len(text)) or [97] * text.count(" ")
+    (row,) = score("a.txt", f" {'a' * 999}" * 300, load=lambda: backend).rows
+    assert (row["tokens"], max(sizes) < 40_000) == (300, True)

@@ -57,7 +57,10 @@ def main(folder, characters=30_000, window=512):
     ours = ["--halves", "--window", window, "--threads", THREADS]
     _, *first = timed(*theirs, "-m", f32)
     for model in (q8, q4):
-        said, *second = timed(*theirs, "-m", model, "--kl-divergence")
+        _, *second = timed(*theirs, "-m", model, "--kl-divergence")
+        # A build with BLAS multiplies batches of 32 tokens or more in float32, which hides the
+        # part of the error that comes from quantised activations.
+        said, *_ = timed(*theirs, "-m", model, "--kl-divergence", "-ub", 16)
         print(f"\n== {model.name}", *filter(FIGURES.match, said.splitlines()), sep="\n")
         wall, cpu = first[0] + second[0], first[1] + second[1]
         print(f"llama-perplexity, both passes: {wall:.1f} s, {cpu:.1f} s of CPU")

@@ -22,7 +22,14 @@ from logprobe.engine_local.probe import UnfitError
 # No -ffast-math, since the kernels count on NaN and infinity being what they are, and no
 # contraction, which could round two copies of one loop differently.
 _FLAGS = (
-    *("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *(
+        "-O2",
+        "-ftree-vectorize",
+        "-std=gnu11",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+    ),
     *("-fPIC", "-pthread"),
 )
 
@@ -32,6 +39,8 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
+        if not self.call("start_pool"):
+            raise MemoryError
         self.lanes = self.call("lanes")
 
     def call(self, name: str, *arguments: Any) -> int:

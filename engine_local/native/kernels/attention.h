@@ -9,7 +9,6 @@
 #include "program.h"
 
 #define KEY_BLOCK 64
-#define KEY_VECTORS (KEY_BLOCK / LANES)
 #define MOST_QUERIES 192
 #define QUERY_TILE 6
 #define STRIP (REGISTERS / 8)  // vectors beside each other in a tile
@@ -38,7 +37,7 @@ typedef struct {
 typedef struct {
     float weights[MOST_QUERIES][KEY_BLOCK];
     vec totals[MOST_QUERIES];
-    float peaks[MOST_QUERIES], fades[MOST_QUERIES];
+    float peaks[MOST_QUERIES], old_peaks[MOST_QUERIES], fades[MOST_QUERIES];
     int32_t depths[MOST_QUERIES];
     const float *values[KEY_BLOCK];
     int64_t size, stride;  // the stride is the head size in whole strips
@@ -46,23 +45,24 @@ typedef struct {
     float *keys;             // [stride, KEY_BLOCK]
 } Softmax;
 
-// Turns keys so that each has a lane. Those outside `from` to `to` are masked later, so any will do.
+// Turns keys so that each has a lane. Those outside `from` to `end` are masked later, so any will do.
 // Whole vectors are read, and what lies past a head's end is never used.
 static void load_block(Softmax *m, const float *keys, const float *values, const int64_t *slots,
-                       int64_t from, int64_t to) {
+                       int64_t from, int64_t end) {
     const int64_t size = m->size;
-    for (int64_t first = from & -LANES; first < to; first += LANES) {
+    for (int64_t first = from & -LANES; first < least(end, KEY_BLOCK); first += LANES) {
         const float *rows[LANES];
         for (int j = 0; j < LANES; j++) {
-            const int64_t place = slots[greatest(from, least(first + j, to - 1))] * size;
+            const int64_t place = slots[greatest(from, least(first + j, end - 1))] * size;
             rows[j] = keys + place, m->values[first + j] = values + place;
+            const float *later = keys + slots[least(first + LANES + j, end - 1)] * size;
+            for (int64_t d = 0; d < size; d += 16) {
+                __builtin_prefetch(later + d, 0, 2), __builtin_prefetch(values + place + d, 0, 2);
+            }
         }
         for (int64_t d = 0; d < size; d += LANES) {
             vec square[LANES];
-            UNROLLED for (int j = 0; j < LANES; j++) {
-                square[j] = load(rows[j] + d);
-                __builtin_prefetch(m->values[first + j] + d, 0, 2);
-            }
+            UNROLLED for (int j = 0; j < LANES; j++) square[j] = load(rows[j] + d);
             transpose(square);
             float *to = m->keys + d * KEY_BLOCK + first;
             UNROLLED for (int j = 0; j < LANES; j++) store(to + j * KEY_BLOCK, square[j]);
@@ -91,29 +91,31 @@ INLINE void score_tile(Softmax *m, int64_t query, int64_t from, int64_t to, cons
     }
 }
 
-// Turns a query's scores for the block at depth `start` into weights.
-INLINE void weigh(Softmax *m, const Attend *s, int64_t query, int64_t start) {
+// Caps and masks a query's scores for the block at depth `start`, and raises its peak.
+INLINE void find_peak(Softmax *m, const Attend *s, int64_t query, int64_t start) {
     float *row = m->weights[query];
     const int32_t distance = m->depths[query] - start;
-    const int sees_all = distance >= KEY_BLOCK - 1 && distance < s->window;
-    vec scores[KEY_VECTORS], most = splat(m->peaks[query]), sum = splat(0);
-    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
-        scores[v] = load(row + v * LANES);
-        if (s->softcap) scores[v] = soft_cap(scores[v], s->softcap);
-        if (!sees_all) {
-            ivec seen = (uvec)(distance - v * LANES - lane_numbers()) < (uint32_t)s->window;
-            scores[v] = choose(seen, scores[v], splat(-INFINITY));
+    for (int j = 0; s->softcap && j < KEY_BLOCK; j += LANES) store(row + j, soft_cap(load(row + j), s->softcap));
+    if (distance < KEY_BLOCK - 1 || distance >= s->window) {
+        UNROLLED for (int j = 0; j < KEY_BLOCK; j += LANES) {
+            ivec seen = (uvec)(distance - j - lane_numbers()) < (uint32_t)s->window;
+            store(row + j, choose(seen, load(row + j), splat(-INFINITY)));
         }
-        most = larger(most, scores[v]);
     }
-    const float peak = max_of(most);
-    UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
-        vec weights = exponential(scores[v] - peak);
-        store(row + v * LANES, weights), sum += weights;
+    vec most = splat(m->peaks[query]);
+    UNROLLED for (int j = 0; j < KEY_BLOCK; j += LANES) most = larger(most, load(row + j));
+    m->peaks[query] = max_of(most);
+}
+
+// Turns a query's scores into weights.
+INLINE void weigh(Softmax *m, int64_t query) {
+    float *row = m->weights[query];
+    vec sum = splat(0), peak = splat(m->peaks[query]);
+    UNROLLED for (int j = 0; j < KEY_BLOCK; j += LANES) {
+        vec weights = exponential(load(row + j) - peak);
+        store(row + j, weights), sum = j ? sum + weights : weights;
     }
-    const vec fade = exponential(splat(m->peaks[query] - peak));
-    m->totals[query] = multiply_add(m->totals[query], fade, sum);
-    m->peaks[query] = peak, m->fades[query] = fade[0];
+    m->totals[query] = multiply_add(m->totals[query], splat(m->fades[query]), sum);
 }
 
 INLINE void mix_tile(Softmax *m, int64_t query, int64_t from, int64_t to, const int rows) {
@@ -163,8 +165,13 @@ static void attend_to_block(Softmax *m, const Attend *s, int64_t count, int64_t 
             const int64_t from = greatest(0, m->depths[query] + 1 - s->window - start);
             const int64_t to = least(KEY_BLOCK, m->depths[query + rows - 1] + 1 - start);
             if (from >= to) continue;
+            for (int64_t r = 0; mixes && r < rows; r++) weigh(m, query + r);
             QUERY_TILES[rows - 1][mixes](m, query, from, to);
-            for (int64_t r = 0; r < rows && !mixes; r++) weigh(m, s, query + r, start);
+            for (int64_t r = 0; !mixes && r < rows; r++) find_peak(m, s, query + r, start);
+        }
+        for (int64_t q = 0; !mixes && q < count; q += LANES) {
+            store(m->fades + q, exponential(load(m->old_peaks + q) - load(m->peaks + q)));
+            store(m->old_peaks + q, load(m->peaks + q));
         }
     }
 }
@@ -193,7 +200,7 @@ static void attend_bundle(const void *context, int64_t item, Worker *worker) {
         targets[q] = row_of(batch, s.target, token) + head * size;
         m->depths[q] = batch->depths[token];
         // Finite, since a window can hide a whole block from some of a tile's queries.
-        m->peaks[q] = s.sinks ? s.sinks[head] : -3e38f;
+        m->peaks[q] = m->old_peaks[q] = s.sinks ? s.sinks[head] : -3e38f;
         m->totals[q] = (vec){s.sinks ? 1 : 0};
         if (++member == a->group) member = 0, token++;
     }
@@ -202,7 +209,7 @@ static void attend_bundle(const void *context, int64_t item, Worker *worker) {
     const int64_t *path = batch->paths + batch->path_starts[b->segment];
     const int64_t first = greatest(0, m->depths[0] + 1 - s.window), end = m->depths[b->count - 1] + 1;
     for (int64_t start = first & -KEY_BLOCK; start < end; start += KEY_BLOCK) {
-        load_block(m, keys, values, path + start, greatest(0, first - start), least(KEY_BLOCK, end - start));
+        load_block(m, keys, values, path + start, greatest(0, first - start), end - start);
         attend_to_block(m, &s, b->count, start);
     }
 

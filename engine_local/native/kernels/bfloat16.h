@@ -54,11 +54,10 @@ INLINE void pairs_tile(const Tile *t, const int rows) {
     const uvec *weights = (const uvec *)t->weights;
     const char *ahead = t->ahead;
     const int64_t pace = t->pace;
-    vec low[TILE_ROWS], high[TILE_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
+    vec low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
     for (int64_t chunk = t->chunks; chunk; chunk--, in += (rows - 1) * CHUNK / 2) {
         ROLLED for (const uint32_t *end = in + CHUNK / 2; in < end; in++, weights += 2, ahead += pace) {
-            fetch_ahead(ahead, 2);
+            fetch_ahead(ahead, 2 * sizeof(vec));
             UNROLLED for (int r = 0; r < rows; r++) {
                 const uvec pair = in[r * CHUNK / 2] + (uvec){0};
                 low[r] = add_pairs(low[r], pair, weights[0]), high[r] = add_pairs(high[r], pair, weights[1]);
@@ -137,7 +136,7 @@ static void multiply_by_registers(const Tile *t, int64_t rows) {
             MULTIPLY_REGISTERS(2, 5, 6);
             MULTIPLY_REGISTERS(3, 5, 7);
         }
-        for (int64_t byte = 0; byte < pace; byte += 64) fetch_ahead(ahead + byte, 1);
+        for (int64_t byte = 0; byte < pace; byte += 128) fetch_two_pages(ahead + byte, 2);
         in += rows * row_bytes, weights += CHUNK / 2 * stride, ahead += pace;
     }
     STORE_REGISTER(0, &t->sums[0][0], stride);

@@ -26,6 +26,10 @@ INLINE int64_t panel_bytes(const Matrix *m) {
     return round_up(m->inputs, CHUNK) * PAIR * weight_bytes(m->type);
 }
 
+INLINE const char *weights_at(const Matrix *m, int64_t panel, int64_t chunk) {
+    return m->panels + panel * panel_bytes(m) + chunk * CHUNK * PAIR * weight_bytes(m->type);
+}
+
 int64_t matrix_bytes(const Matrix *m) { return panel_count(m) * panel_bytes(m); }
 
 // The weights of one input for half of a panel. `weights` is at an even input, and `odd` is 0 or 1.
@@ -53,6 +57,11 @@ typedef struct {
     int64_t first, count, half;
 } Packing;
 
+INLINE void copy_to_column(char *panel, const char *row, int64_t start, int64_t stop, int64_t column,
+                           const int bytes) {
+    for (int64_t i = start; i < stop; i++) memcpy(panel + (i * PAIR + column) * bytes, row + i * bytes, bytes);
+}
+
 static void pack_panel(const void *context, int64_t item, Worker *worker) {
     const Packing *p = context;
     const Matrix *m = p->matrix;
@@ -64,11 +73,11 @@ static void pack_panel(const void *context, int64_t item, Worker *worker) {
         for (int64_t output = greatest(p->first, panel * width); output < end; output++) {
             const int64_t column = output % width + p->half * LANES;
             const char *row = p->rows + (output - p->first) * inputs * weight_bytes(m->type);
-            for (int64_t i = start; i < stop; i++) {
-                int64_t place = i * PAIR + column;
-                if (m->type == BFLOAT16) place = (i & ~1) * PAIR + 2 * column + (i & 1);
-                if (m->type == FLOAT32) ((uint32_t *)to)[place] = ((const uint32_t *)row)[i];
-                else ((uint16_t *)to)[place] = ((const uint16_t *)row)[i];
+            if (m->type == FLOAT32) copy_to_column(to, row, start, stop, column, 4);
+            if (m->type == FLOAT16) copy_to_column(to, row, start, stop, column, 2);
+            if (m->type == BFLOAT16) copy_to_column(to, row, start / 2, stop / 2, column, 4);
+            if (m->type == BFLOAT16 && stop % 2) {
+                memcpy(to + (stop / 2 * PAIR + column) * 4, row + (stop - 1) * 2, 2);
             }
         }
     }

@@ -9,16 +9,18 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "simd.h"
 
 #define SPINS_BEFORE_YIELD 256
 #define SPINS_BEFORE_SLEEP 4096
+#define HUGE_PAGE (2 << 20)
 #define WORKSPACE_BYTES (8 << 20)  // most of it is never touched
 
 // What a thread has to itself.
 typedef struct {
-    _Alignas(128) float workspace[WORKSPACE_BYTES / sizeof(float)];
+    _Alignas(128) float *workspace;
     int64_t number;
     int64_t loop, block;  // which rows of which product the workspace holds
 } Worker;
@@ -43,6 +45,22 @@ static struct {
 };
 
 static Worker caller;
+
+// On huge pages, which spread evenly over the L2 cache. Gives null if memory has run out.
+static float *new_workspace(void) {
+    void *memory;
+    if (posix_memalign(&memory, HUGE_PAGE, WORKSPACE_BYTES)) return NULL;
+#if defined(MADV_HUGEPAGE)
+    madvise(memory, WORKSPACE_BYTES, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+// Python calls this once, before all else. Gives 0 if memory has run out.
+int64_t start_pool(void) {
+    if (!caller.workspace) caller.workspace = new_workspace();
+    return caller.workspace != NULL;
+}
 
 // Every thread must round alike. Results too small to be normal become zero, since x86 takes a
 // hundred times as long over them, and a fading recurrent state is full of them.
@@ -98,9 +116,9 @@ static int add_helper(void) {
     Worker *worker;
     pthread_t thread;
     if (posix_memalign((void **)&worker, _Alignof(Worker), sizeof(Worker))) return 0;
-    worker->number = pool.helpers + 1, worker->loop = 0;
-    if (pthread_create(&thread, NULL, help, worker) == 0) return ++pool.helpers;
-    free(worker);
+    *worker = (Worker){new_workspace(), .number = pool.helpers + 1};
+    if (worker->workspace && pthread_create(&thread, NULL, help, worker) == 0) return ++pool.helpers;
+    free(worker->workspace), free(worker);
     return 0;
 }
 

@@ -5,7 +5,19 @@
 #include "functions.h"
 #include "program.h"
 
-#define BLOCK_BYTES (384 * 1024)  // of activations, which stay in the L2 cache as panels pass
+// Rows are cut into blocks and inputs into stretches, so that a stretch of a block stays in the L2
+// cache while a group of panels passes it.
+#define BLOCK_BYTES (384 * 1024)
+#define STRETCH_CHUNKS 20
+#define GROUP_PANELS 4
+#define MOST_BLOCK_ROWS 384
+
+// What a product keeps in a thread's workspace.
+typedef struct {
+    vec widened[STRETCH_CHUNKS * CHUNK][2];
+    vec sums[GROUP_PANELS][MOST_BLOCK_ROWS][2];
+    _Alignas(64) char rows[];
+} ProductSpace;
 
 // Rows that one matrix multiplies.
 typedef struct {
@@ -23,6 +35,7 @@ typedef struct {
     const int64_t *scatters;  // if set, row i goes to row scatters[i] of the target
     int64_t share, adds;
     Activation activation;
+    int64_t group;  // how many panels make an item
 } Product;
 
 INLINE int64_t most_tile_rows(const Matrix *m) {
@@ -33,10 +46,20 @@ INLINE int64_t gathered_row_bytes(const Matrix *m) {
     return round_up(m->inputs, CHUNK) * (m->arithmetic == IN_FLOAT32 ? 4 : 2);
 }
 
+INLINE int64_t stretch_chunks(const Matrix *m) {
+    const int64_t chunks = parts(m->inputs, CHUNK);
+    return m->arithmetic == IN_FLOAT32 ? parts(chunks, parts(chunks, STRETCH_CHUNKS)) : chunks;
+}
+
 static int64_t most_block_rows(const Matrix *m) {
     const int64_t row_bytes = gathered_row_bytes(m), tile = most_tile_rows(m);
-    const int64_t tiles = greatest(4, BLOCK_BYTES / row_bytes / tile);
-    return tile * least(tiles, WORKSPACE_BYTES / row_bytes / tile);
+    const int64_t stretch_bytes = row_bytes / parts(m->inputs, CHUNK) * stretch_chunks(m);
+    const int64_t rows = least(MOST_BLOCK_ROWS, greatest(4 * tile, BLOCK_BYTES / stretch_bytes));
+    return least(rows, (WORKSPACE_BYTES - sizeof(ProductSpace)) / row_bytes) / tile * tile;
+}
+
+INLINE int has_many_tiles(const Block *block) {
+    return block->matrix->arithmetic == IN_FLOAT32 && parts(block->count, TILE_ROWS) >= LEAST_OF_MANY;
 }
 
 // Cuts rows into even blocks, and gives their number.
@@ -53,7 +76,7 @@ static int64_t cut_blocks(const Matrix *m, int64_t first, int64_t rows, Block *b
 static void gather_tile(const Product *p, const Matrix *m, int64_t first, int64_t rows, void *to) {
     const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK), rounds = m->arithmetic != IN_FLOAT32;
     for (int64_t r = 0; r < rows; r++) {
-        const int64_t row = p->gathers ? p->gathers[first + r] / p->share : first + r;
+        const int64_t row = p->gathers ? quotient(p->gathers[first + r], p->share) : first + r;
         const float *from = p->source + row * p->source_stride;
         for (int64_t i = 0; i < padded; i += LANES) {
             const int64_t place = (i & -CHUNK) * rows + r * CHUNK + (i & (CHUNK - 1));
@@ -90,36 +113,71 @@ static void finish_tile(const Product *product, const Matrix *m, int64_t panel, 
     }
 }
 
-// One block by one panel. Its tiles share the job of fetching the next panel.
-static void multiply_panel(const void *context, int64_t item, Worker *worker) {
-    const Product *p = context;
-    const int64_t panels = panel_count(p->blocks->matrix), index = item / panels, panel = item % panels;
-    const Block *block = p->blocks + index;
+// A block times `chunks` of a panel from `chunk` on. Its tiles share the fetching of `ahead`.
+static void multiply_stretch(const Product *p, const Block *block, ProductSpace *space, int gathers,
+                             int64_t panel, int64_t chunk, int64_t chunks, const char *ahead) {
     const Matrix *m = block->matrix;
-    const int64_t chunks = parts(m->inputs, CHUNK), bytes = panel_bytes(m);
-    const int gathered = worker->loop == pool.loop && worker->block == index;
-    worker->loop = pool.loop, worker->block = index;
-    if (!gathered && m->arithmetic == BY_TILE_REGISTERS) shape_registers();
-
-    int64_t tiles = parts(block->count, most_tile_rows(m));
-    _Alignas(64) vec sums[2 * REGISTER_ROWS][2];
-    Tile tile = {.weights = m->panels + panel * bytes, .chunks = chunks, .sums = sums};
-    tile.ahead = tile.weights + bytes, tile.pace = parts(2 * PAIR * weight_bytes(m->type), tiles);
+    const int many = has_many_tiles(block), ends = (chunk + chunks) * CHUNK >= m->inputs;
+    const int64_t row_bytes = gathered_row_bytes(m), column = panel * outputs_per_panel(m);
+    int64_t tiles = parts(block->count, most_tile_rows(m)), type = m->type;
+    Tile tile = {.weights = weights_at(m, panel, chunk), .chunks = chunks, .continues = chunk > 0,
+                 .ahead = ahead, .pace = parts(2 * PAIR * weight_bytes(type), tiles),
+                 .widened = space->widened[0]};
+    // A lone tile looks only a little ahead, since the next panel may be another thread's.
+    if (tiles == 1) tile.ahead = tile.weights + 2 * PAGE;
     for (int64_t done = 0; tiles; tiles--, tile.ahead += tile.pace * chunks * CHUNK / 2) {
-        const int64_t rows = parts(block->count - done, tiles), first = block->first + done;
-        char *own = (char *)worker->workspace + done * gathered_row_bytes(m);
-        if (!gathered) gather_tile(p, m, first, rows, own);
-        tile.rows = own;
-        if (m->arithmetic == IN_FLOAT32) FLOAT32_TILES[rows - 1][m->type](&tile);
+        const int64_t rows = many && !done ? TILE_ROWS : parts(block->count - done, tiles);
+        const int64_t first = block->first + done;
+        char *own = space->rows + done * row_bytes;
+        if (gathers) gather_tile(p, m, first, rows, own);
+        for (int64_t r = 0; ends && r < rows; r++) {
+            const float *target = target_of(p, first + r) + column;
+            __builtin_prefetch(target, 1, 2), __builtin_prefetch(target + outputs_per_panel(m) - 1, 1, 2);
+        }
+        tile.rows = own + chunk * rows * CHUNK * sizeof(float);
+        tile.sums = chunk || !ends ? space->sums[panel % GROUP_PANELS] + done : space->sums[0];
+        if (many) one_of_many(&tile, rows, type);
+        else if (m->arithmetic == IN_FLOAT32) FEW_TILES[rows - 1][type](&tile);
         else if (m->arithmetic == BY_PAIRS) multiply_by_pairs(&tile, rows);
         else multiply_by_registers(&tile, rows);
-        finish_tile(p, m, panel, first, rows, sums);
+        if (many && type != FLOAT32) tile.weights = (const char *)space->widened, type = FLOAT32;
+        if (ends) finish_tile(p, m, panel, first, rows, tile.sums);
         done += rows;
     }
 }
 
-static void multiply_blocks(const Product *p, int64_t count) {
-    in_parallel(count * panel_count(p->blocks->matrix), multiply_panel, p);
+// One block times one group of panels.
+static void multiply_group(const void *context, int64_t item, Worker *worker) {
+    const Product *p = context;
+    const int64_t panels = panel_count(p->blocks->matrix), groups = parts(panels, p->group);
+    const int64_t index = quotient(item, groups), first = (item - index * groups) * p->group;
+    const Block *block = p->blocks + index;
+    const Matrix *m = block->matrix;
+    int gathers = worker->loop != pool.loop || worker->block != index;
+    worker->loop = pool.loop, worker->block = index;
+    if (gathers && m->arithmetic == BY_TILE_REGISTERS) shape_registers();
+
+    // A few rows wait on memory, which is fastest read straight through.
+    const int64_t chunks = parts(m->inputs, CHUNK), end = least(panels, first + p->group);
+    const int64_t stretch = has_many_tiles(block) ? stretch_chunks(m) : chunks;
+    for (int64_t chunk = 0; chunk < chunks; chunk += stretch) {
+        for (int64_t panel = first; panel < end; panel++, gathers = 0) {
+            const char *ahead = weights_at(m, panel + 1, chunk);
+            if (panel + 1 == end) {
+                ahead = chunk + stretch < chunks ? weights_at(m, first, chunk + stretch) : weights_at(m, end, 0);
+            }
+            multiply_stretch(p, block, (ProductSpace *)worker->workspace, gathers, panel, chunk,
+                             least(stretch, chunks - chunk), ahead);
+        }
+    }
+}
+
+static void multiply_blocks(Product *p, int64_t count) {
+    const Matrix *m = p->blocks->matrix;
+    const int64_t panels = panel_count(m), fair = count * panels / (4 * pool.threads);
+    const int has_stretches = has_many_tiles(p->blocks) && stretch_chunks(m) * CHUNK < m->inputs;
+    p->group = has_stretches ? greatest(1, least(GROUP_PANELS, fair)) : 1;
+    in_parallel(count * parts(panels, p->group), multiply_group, p);
 }
 
 static void multiply_rows(Product p, const Matrix *m, int64_t rows) {

@@ -56,7 +56,9 @@ int64_t lanes(void) { return LANES; }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
-INLINE int64_t parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+// Counts fit in 32 bits, and older processors divide those three times as fast.
+INLINE int64_t quotient(uint32_t size, uint32_t part) { return size / part; }
+INLINE int64_t parts(int64_t size, int64_t part) { return quotient(size + part - 1, part); }
 INLINE int64_t round_up(int64_t size, int64_t part) { return parts(size, part) * part; }
 
 INLINE vec load(const float *from) { return *(const vec *)from; }

@@ -1,6 +1,7 @@
 """Every family on the C kernels, against a plain transformers forward."""
 
 import functools
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +28,17 @@ def assert_close(logprobs, plain):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_right_and_has_the_same_bits_in_any_chunks(target, name):
+    check_family(name)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_builds_the_kernels_too(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    for name in ("gemma4_moe", "qwen3_5_moe", "gpt_oss", "gpt2"):
+        check_family(name)
+
+
+def check_family(name):
     model, plain = family(name)
     whole = score(cpu_runner(model), IDS)
     assert_close(whole, plain)
@@ -54,6 +66,7 @@ def test_branches_read_a_snapshot_of_the_same_step_and_leave_it_as_it_is(name):
         ("llama", {"head_dim": 512}),
         ("llama", {"head_dim": 2, "hidden_size": 6, "intermediate_size": 1}),
         ("llama", {"intermediate_size": 4999}),
+        ("gpt2", {"hidden_size": 702, "n_inner": 200, "num_hidden_layers": 1}),
         ("mistral", {"sliding_window": 1}),
         ("mistral", {"sliding_window": 100}),
         ("qwen3_5", {"linear_key_head_dim": 35, "linear_value_head_dim": 83}),
@@ -75,9 +88,9 @@ def test_weights_stored_in_16_bits_give_float32_results(target, name, dtype):
     for weight in model.parameters():
         weight.data.view(-1)[::5] *= 1e-4  # subnormal in float16
         weight.data = weight.data.to(dtype)
-    narrow = score(cpu_runner(model), IDS[:40])
-    assert_close(narrow, plain_logprobs(model.float(), IDS[:40]))
-    assert (score(cpu_runner(model), IDS[:40]) == narrow).all()
+    narrow = score(cpu_runner(model), IDS[:70])
+    assert_close(narrow, plain_logprobs(model.float(), IDS[:70]))
+    assert (score(cpu_runner(model), IDS[:70]) == narrow).all()
 
 
 def test_runners_on_several_threads_share_the_kernels_threads():

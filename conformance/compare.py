@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from logprobe.conformance.probe import Probe
-from logprobe.conformance.signals import Violation, expect, expect_equal
+from logprobe.conformance.signals import Violation, brief, expect, expect_equal
 from logprobe.conformance.wire.replies import Choice, Entry, Route
+
+_OPAQUE = ("token_id:", "bytes:")
+"""Spellings that one list of a server may use for a token, and another list not."""
 
 
 def same_values(probe: Probe, got: Entry, wanted: Entry, where: str) -> None:
-    """The alternatives that two lists of one position share have the same values."""
+    """Two lists of one position agree on the values that they share, and lack no likely token."""
     ours, theirs = got.named, wanted.named
     for token in (token for token in theirs if token in ours):
         probe.close(ours[token], theirs[token], f"the alternative {token!r} {where}")
+    for token, value in theirs.items():
+        if not token.startswith(_OPAQUE) and _lacks(probe, got, token, value):
+            raise Violation(f"the alternative {token!r}, of {value:.6g}, {where}", brief(got.top))
 
 
 def same_best(probe: Probe, got: Entry, wanted: Entry, count: int, where: str) -> None:
@@ -31,15 +37,22 @@ def same_scores(probe: Probe, got: Sequence[Entry], wanted: Sequence[Entry], how
         _same_entry(probe, ours, theirs, f"at position {place} {how}")
 
 
-def same_generation(probe: Probe, got: Choice, wanted: Choice, how: str) -> bool:
-    """Compares greedy choices up to a near-tie that flips a token. True if there was none."""
-    for place, (ours, theirs) in enumerate(zip(got.entries, wanted.entries, strict=False)):
+def same_start(probe: Probe, got: Sequence[Entry], wanted: Sequence[Entry], how: str) -> bool:
+    """Compares greedy entries up to a near-tie that flips a token. True if there was none."""
+    for place, (ours, theirs) in enumerate(zip(got, wanted, strict=False)):
         where = f"at position {place} {how}"
         if ours.token != theirs.token and _near_tie(probe, ours, theirs):
             same_values(probe, ours, theirs, where)
             probe.note(f"compared up to a near-tie at position {place}")
             return False
         _same_entry(probe, ours, theirs, where)
+    return True
+
+
+def same_generation(probe: Probe, got: Choice, wanted: Choice, how: str) -> bool:
+    """Two greedy choices are the same in full, unless `same_start` meets a near-tie."""
+    if not same_start(probe, got.entries, wanted.entries, how):
+        return False
     expect_equal(got.tokens, wanted.tokens, f"the tokens {how}")
     expect_equal(got.text, wanted.text, f"the text {how}")
     expect_equal(got.finish, wanted.finish, f"the finish reason {how}")
@@ -70,12 +83,31 @@ def own_values_agree(entries: Sequence[Entry]) -> None:
             )
 
 
+def _lacks(probe: Probe, entry: Entry, token: str, value: float) -> bool:
+    """Whether the list reaches well below `value` without it. A misspelled token shows so."""
+    others = [other for other in entry.top if other.token != entry.token]  # which has any rank
+    if not others or value <= min(other.logprob for other in others) + 2 * probe.tolerance:
+        return False
+    named = entry.named.keys()
+    return not any(
+        other.token == token
+        or (
+            (other.token not in named or other.token.startswith(_OPAQUE))
+            and abs(other.logprob - value) <= probe.tolerance
+        )
+        for other in entry.top
+    )
+
+
 def _same_entry(probe: Probe, got: Entry, wanted: Entry, where: str) -> None:
     expect_equal((got.token, got.data), (wanted.token, wanted.data), f"the token and bytes {where}")
     expect(got.null == wanted.null, f"{wanted!r} {where}", got)
     if not wanted.null:
         probe.close(got.logprob, wanted.logprob, f"the logprob of {wanted.token!r} {where}")
         same_values(probe, got, wanted, where)
+        spelled = {other.token: other.data for other in wanted.top if other.readable}
+        for other in (other for other in got.top if other.token in spelled):
+            expect_equal(other.data, spelled[other.token], f"the bytes of {other.token!r} {where}")
 
 
 def _near_tie(probe: Probe, got: Entry, wanted: Entry) -> bool:

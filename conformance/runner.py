@@ -58,7 +58,7 @@ def connect(target: Target, options: Options) -> Iterator[Session]:
         url = target if isinstance(target, str) else stack.enter_context(hosted(target))
         client = stack.enter_context(closing(Client(url, options.api_key, options.timeout)))
         try:
-            server = _greet(client, options)
+            server = greet(client, options)
         except CannotRunError as error:
             raise CannotRunError(_safe(str(error), options)) from None
         yield Session(server)
@@ -191,7 +191,7 @@ def _safe(text: str, options: Options) -> str:
     return printable("".join("[key]" if hide else "".join(c for _, c in run) for hide, run in runs))
 
 
-def _greet(client: Client, options: Options) -> Server:
+def greet(client: Client, options: Options) -> Server:
     """Learns whether the server answers at all, and which model to ask for."""
     where, model = f"{client.root}/v1/models", options.model
     try:

@@ -5,12 +5,18 @@ These are look-ups and not judgements, so every profile may use any tokenizer ro
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
+from urllib.parse import urlencode
+
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.signals import Unsupported, Violation
 from logprobe.conformance.wire.exchange import Json
 
 PLAIN_IDS = range(66, 90)
 """Letters or signs in byte-level vocabularies, and ids that exist in every other."""
+SPECIAL = re.compile(r"<.+>|\[[A-Z/_]+\]")
+"""How control tokens are spelled."""
 _USUAL_FRAGMENT = 160
 """A byte above 127 in the vocabularies of GPT, Llama and Qwen."""
 _RARE_CHARACTER = "\U0002070e"
@@ -55,9 +61,17 @@ def fragment_id(probe: Probe) -> tuple[int, bool]:
     return (ids[-4:][0], True) if len(ids) > 2 else (_USUAL_FRAGMENT, False)
 
 
+def info_path(probe: Probe) -> str:
+    """`/tokenizer_info`, with the model's name where the server has several and asks for it."""
+    with suppress(Violation):
+        if Probe(probe.server).send("/tokenizer_info").status == 400:
+            return f"/tokenizer_info?{urlencode({'model': probe.server.model})}"
+    return "/tokenizer_info"
+
+
 def special_token(probe: Probe, role: str) -> tuple[str, int]:
     """The spelling and id of the tokenizer's `eos_token` or `bos_token`."""
-    for path in ("/tokenizer_info", "/props"):
+    for path in (info_path(probe), "/props"):
         spelling = look_up(probe, path, None, role)
         if spelling and isinstance(spelling, str):
             return spelling, ids_of(probe, spelling)[-1]

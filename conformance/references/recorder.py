@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from logprobe.conformance.references.file import Case, Reference
@@ -32,6 +34,9 @@ def record(name: str) -> Reference:
         raise CannotRunError(
             "Recording a reference needs torch and transformers: pip install 'logprobe[torch]'"
         ) from None
+    if (Path(name) / "adapter_config.json").exists():
+        # transformers applies it only if peft happens to be installed.
+        raise CannotRunError(f"{name} holds an adapter. Merge it into the weights first.")
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -40,9 +45,14 @@ def record(name: str) -> Reference:
     except Exception as error:  # transformers has no one class for a model that does not load
         raise CannotRunError(f"Cannot load {name}: {error}") from None
 
+    with suppress(AttributeError):  # a setting for training, which only BPE has
+        tokenizer.backend_tokenizer.model.dropout = None
+
     def case(prompt: str | list[dict[str, str]]) -> Case:
         if isinstance(prompt, str):
-            ids = tokenizer(prompt)["input_ids"]
+            encoded = tokenizer(prompt, return_special_tokens_mask=True)
+            ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+            ids = ids[: len(ids) - added[::-1].index(0)]  # nothing is continued after an EOS
         else:
             text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
             ids = tokenizer(text, add_special_tokens=False)["input_ids"]

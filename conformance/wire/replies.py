@@ -52,6 +52,11 @@ class Entry:
         return self.token.encode(errors="replace")
 
     @property
+    def readable(self) -> bool:
+        """Whether it is whole characters, which every server spells alike."""
+        return not (self.token == "" or "\ufffd" in self.token or _ESCAPED.fullmatch(self.token))
+
+    @property
     def values(self) -> list[float]:
         """Those of the alternatives, best first."""
         return sorted((other.logprob for other in self.top), reverse=True)
@@ -96,7 +101,7 @@ class Choice:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        read = _chat_entries if self.route is Route.CHAT else _legacy_entries
+        read = chat_entries if self.route is Route.CHAT else _legacy_entries
         return [entry for logprobs in self.each("logprobs") for entry in read(logprobs)]
 
     @property
@@ -167,7 +172,7 @@ def _number(value: Json, what: str) -> float:
     return float(value)
 
 
-def _chat_entries(logprobs: Json) -> list[Entry]:
+def chat_entries(logprobs: Json) -> list[Entry]:
     expect(isinstance(logprobs, dict) and "content" in logprobs, "`logprobs.content`", logprobs)
     return [_chat_entry(item, outer=True) for item in logprobs["content"] or []]
 

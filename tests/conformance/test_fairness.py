@@ -5,8 +5,10 @@ import random
 import pytest
 
 from logprobe.conformance import Outcome, check
+from support.faults import toy_app
 from support.faults.rows import each_item, each_value, rewrite
-from support.relay import Answer
+from support.faults.state import prefill_and_decoding_round_differently, repeatable_app
+from support.relay import Answer, Call
 
 
 def scaled_values(call):
@@ -91,6 +93,23 @@ def test_noise_passes_within_the_tolerance_and_is_measured(relay):
     assert report.having(Outcome.FAIL) == report.having(Outcome.BLOCKED) == []
     assert 0.02 < max(result.difference or 0 for result in report.results) <= 0.04
     assert check(url, only=only, precision="float32").exit_code == 1
+
+
+def test_differing_bits_are_measured_and_fail_only_where_they_were_promised(relay_for):
+    def fault(call):
+        prefill_and_decoding_round_differently(call, answer := call.forward())
+        return answer
+
+    def result(app, fault):
+        report = check(relay_for(app).plant(fault), only=["completions.echo.repeatable"])
+        return next(r for r in report.results if r.id == "completions.echo.repeatable")
+
+    kept = result(repeatable_app, Call.forward)
+    assert (kept.outcome, kept.difference) == (Outcome.PASS, 0)
+    assert result(repeatable_app, fault).outcome is Outcome.FAIL
+    measured = result(toy_app, fault)
+    assert (measured.outcome, measured.difference) == (Outcome.PASS, pytest.approx(1e-6))
+    assert "off by 1e-06 generated or given" in measured.notes
 
 
 def test_a_near_tie_may_flip_a_token_and_a_clear_lead_may_not(relay):

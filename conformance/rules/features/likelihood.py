@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import os
 
+from logprobe.conformance.compare import same_best
 from logprobe.conformance.probe import PROMPT, QUESTION, Probe
 from logprobe.conformance.rule import Source, rule
+from logprobe.conformance.rules.service.envelopes import check_cached, check_origin
+from logprobe.conformance.rules.text.tokens import check_bytes
 from logprobe.conformance.signals import Unsupported, expect, expect_equal
 from logprobe.conformance.wire.exchange import Json
-from logprobe.conformance.wire.replies import Route
+from logprobe.conformance.wire.replies import Route, chat_entries
 
 PATH = "/v1/likelihood"
 _ENDINGS = [" a ship", " a ship in the storm", " 🦜"]
@@ -48,7 +51,7 @@ def _log_sum(values: list[float]) -> float:
 )
 def layout(probe: Probe) -> None:
     reply = _continuations(probe)
-    expect_equal(reply.get("object"), "likelihood", "`object`")
+    check_origin(probe, reply, "likelihood")
     listed = [(candidate["index"], candidate["text"]) for candidate in reply["candidates"]]
     expect_equal(listed, list(enumerate(_ENDINGS)), "the indexes and texts")
     for text, candidate in zip(_ENDINGS, reply["candidates"], strict=True):
@@ -69,6 +72,68 @@ def same_as_echo(probe: Probe) -> None:
         echoed = probe.echo(PROMPT + candidate["text"]).entries[-1 - len(tokens) : -1]
         for token, entry in zip(tokens, echoed, strict=True):
             probe.close(token["logprob"], entry.logprob, f"the logprob of {entry.token!r}")
+
+
+@rule(
+    "likelihood.values.alternatives",
+    "A candidate's tokens and their alternatives are spelled and scored as `echo` gives them.",
+    Source.LOGPROBE,
+    needs=("likelihood.values.same-as-echo",),
+)
+def alternatives(probe: Probe) -> None:
+    for candidate in _continuations(probe, top_logprobs=3)["candidates"]:
+        entries = chat_entries({"content": candidate["tokens"]})
+        check_bytes(probe, entries)
+        echoed = probe.echo(PROMPT + candidate["text"]).entries[-1 - len(entries) : -1]
+        for ours, theirs in zip(entries, echoed, strict=True):
+            same_best(probe, theirs, ours, 3, f"beside {ours.token!r} with `echo`")
+
+
+@rule(
+    "likelihood.usage.counts",
+    "`usage` counts the context once and the candidates' tokens, and no completion tokens.",
+    Source.LOGPROBE,
+    needs=(*_LAYOUT, "completions.usage.counts"),
+)
+def usage(probe: Probe) -> None:
+    counts = _continuations(probe, candidates=_ENDINGS[:1])["usage"]
+    size = probe.one_token(Route.COMPLETIONS, text=PROMPT + _ENDINGS[0]).usage["prompt_tokens"]
+    found = [counts[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens")]
+    expect_equal(found, [size, 0, size], "prompt, completion and total tokens")
+    check_cached(counts)
+
+
+@rule(
+    "likelihood.prompt.end",
+    "`end` is scored after each candidate and reported as `end_logprob`, "
+    "or is refused where it would be no token.",
+    Source.LOGPROBE,
+    needs=_LAYOUT,
+)
+def prompt_end(probe: Probe) -> None:
+    for end in (".", "\n"):
+        typed = _continuations(probe, candidates=[text + end for text in _ENDINGS[:2]])
+        ended = _continuations(probe, candidates=_ENDINGS[:2], end=end)
+        for got, wanted in zip(ended["candidates"], typed["candidates"], strict=True):
+            last = got["tokens"][-1]
+            expect(_spelled(got).endswith(end.encode()), f"a last token for {end!r}", last)
+            probe.close(got["logprob"], wanted["logprob"], f"{wanted['text']!r} in parts", slack=2)
+            probe.close(got["end_logprob"] or 0.0, last["logprob"], f"`end_logprob` of {end!r}")
+
+
+@rule(
+    "likelihood.candidates.distinct",
+    "Texts that differ get different tokens, or are refused if the vocabulary lacks them.",
+    Source.LOGPROBE,
+    needs=_LAYOUT,
+)
+def distinct(probe: Probe) -> None:
+    try:
+        one, other = _continuations(probe, candidates=[" 好", " 坏"])["candidates"]
+    except Unsupported:
+        probe.note("refused")
+        return
+    expect(_spelled(one) != _spelled(other), "other tokens for 好 than for 坏", one["tokens"])
 
 
 @rule(

@@ -45,7 +45,9 @@ def _call(probe: Probe, **fields: Json) -> Choice:
 def required(probe: Probe) -> None:
     for choice in (_call(probe), _call(probe, stream=True)):
         calls = [call for message in choice.messages for call in message.get("tool_calls") or ()]
-        expect_equal(sum(bool(call.get("id")) for call in calls), 1, "calls with an id")
+        opening = [call.get("type") for call in calls if call.get("id")]
+        expect_equal(opening, ["function"], "the types of the calls that have an id")
+        expect_equal({call.get("index", 0) for call in calls}, {0}, "the call's `index`")
         name, arguments = (
             "".join((call.get("function") or {}).get(key) or "" for call in calls)
             for key in ("name", "arguments")
@@ -62,6 +64,11 @@ def required(probe: Probe) -> None:
 )
 def parts(probe: Probe) -> None:
     choice = _call(probe)
+    whole, streamed = (
+        [entry.get("part") for each in reply.each("logprobs") for entry in each["content"] or ()]
+        for reply in (choice, _call(probe, stream=True))
+    )
+    expect_equal(set(streamed), set(whole), "the parts in the stream")
     (message,), (logprobs,) = choice.messages, choice.each("logprobs")
     labelled = list(zip(logprobs["content"], choice.entries, strict=True))
     for part, text in {

@@ -7,7 +7,7 @@ import math
 from logprobe.conformance.compare import same_best
 from logprobe.conformance.probe import K, Probe
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
-from logprobe.conformance.signals import Unsupported, expect, expect_equal
+from logprobe.conformance.signals import Unsupported, Violation, expect, expect_equal
 from logprobe.conformance.vocabulary import force, unlikely_id
 from logprobe.conformance.wire.replies import Entry, Route
 
@@ -123,6 +123,10 @@ def limit(probe: Probe, route: Route) -> None:
     if most is None:
         raise Unsupported("The model's card names no largest k.")
     if most != size:
+        # The card has one number, and OpenAI allows completions fewer than chat.
+        binding = route is Route.CHAT or not capabilities["chat"]
+        if (exchange := probe.attempt(route, k=most)).refused and binding:
+            raise Violation(f"k = {most} to be served, as the card offers it", exchange.summary)
         top = probe.one_token(route, k=most).first.top
         expect_equal(len(top), most, "the number of alternatives")
     probe.attempt(route, k=most + 1).require_refusal(f"k = {most + 1}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from logprobe.conformance.compare import same_best, same_scores
 from logprobe.conformance.probe import PROMPT, Probe
@@ -33,6 +34,15 @@ def _same_token(probe: Probe, echoed: Entry, made: Entry) -> bool:
     return echoed.token == made.token
 
 
+def generated_and_echoed(probe: Probe) -> list[tuple[Entry, Entry]]:
+    """For each new token, its entry as part of a prompt and its entry when it was generated."""
+    made, prompt = _generation(probe)
+    start = len(prompt_entries(probe.echo()))
+    pairs = zip(prompt_entries(probe.echo(prompt))[start:], made.entries, strict=False)
+    # Sent as a text, it may split in another way from some token on.
+    return list(takewhile(lambda two: isinstance(prompt, list) or _same_token(probe, *two), pairs))
+
+
 @rule(
     "completions.echo.rescore",
     "Text that was generated gets the same scores and alternatives when it is echoed as a prompt.",
@@ -40,19 +50,12 @@ def _same_token(probe: Probe, echoed: Entry, made: Entry) -> bool:
     needs=("completions.echo.own-entry", "completions.values.greedy-is-best"),
 )
 def rescore(probe: Probe) -> None:
-    made, prompt = _generation(probe)
-    start = len(prompt_entries(probe.echo()))
-    again = prompt_entries(probe.echo(prompt))[start:]
-    compared = 0
-    for ours, theirs in zip(again, made.entries, strict=False):
-        if isinstance(prompt, str) and not _same_token(probe, ours, theirs):
-            break  # the text splits in another way from here on
-        where = f"at new token {compared}, as when it was generated"
+    if not (pairs := generated_and_echoed(probe)):
+        raise Inconclusive("the generated text splits into other tokens as a prompt")
+    for place, (ours, theirs) in enumerate(pairs):
+        where = f"at new token {place}, as when it was generated"
         probe.close(ours.logprob, theirs.logprob, f"the logprob of {ours.token!r} {where}")
         same_best(probe, ours, theirs, 1, where)
-        compared += 1
-    if not compared:
-        raise Inconclusive("the generated text splits into other tokens as a prompt")
 
 
 @rule(

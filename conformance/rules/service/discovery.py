@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 from logprobe.conformance.probe import OMIT, PROMPT, QUESTION, Probe
 from logprobe.conformance.rule import Level, Source, rule
+from logprobe.conformance.rules.service.envelopes import check_time
 from logprobe.conformance.rules.text.echo import some_ids
 from logprobe.conformance.signals import Unsupported, Violation, expect, expect_equal
-from logprobe.conformance.vocabulary import look_up
+from logprobe.conformance.vocabulary import info_path, look_up
 from logprobe.conformance.wire.exchange import Json
 from logprobe.conformance.wire.replies import Route
 
@@ -40,6 +41,8 @@ def list_shape(probe: Probe) -> None:
     for card in reply["data"]:
         keys = ["id", "object", "created", "owned_by"]
         expect(card.keys() >= set(keys), f"a model with {keys}", card)
+        expect_equal(card["object"], "model", "a model's `object`")
+        check_time(card["created"], "created")
 
 
 @rule(
@@ -51,7 +54,12 @@ def list_shape(probe: Probe) -> None:
 )
 def by_id(probe: Probe) -> None:
     model = probe.server.model
-    expect_equal(probe.get(f"/v1/models/{quote(model)}").get("id"), model, "the model's id")
+    card = probe.get(f"/v1/models/{quote(model)}")
+    expect_equal(card.get("id"), model, "the model's id")
+    check_time(card.get("created"), "created")
+    for field in ("object", "owned_by", "max_model_len", "runner", "capabilities"):
+        if field in probe.server.card:
+            expect_equal(card.get(field), probe.server.card[field], f"`{field}`, as in the list")
 
 
 @rule(
@@ -66,6 +74,8 @@ def capabilities(probe: Probe) -> None:
     keys = {"chat", "completions", "token_ids", "prompt_logprobs", "max_logprobs", "vocab_size"}
     whole = "max_model_len" in card and (card.get("capabilities") or {}).keys() >= keys
     expect(whole, f"`max_model_len`, and `capabilities` with {sorted(keys)}", card)
+    length = card["capabilities"].get("context_length", card["max_model_len"])
+    expect_equal(length, card["max_model_len"], "`context_length`, as `max_model_len`")
 
 
 @rule(
@@ -85,6 +95,12 @@ def truthful(probe: Probe) -> None:
         fields = {"k": None, "prompt": ids or some_ids(3)}
         cases.append(("token_ids", offers["token_ids"], Route.COMPLETIONS, fields))
         cases.append(("echo", offers["prompt_logprobs"], Route.COMPLETIONS, {"echo": True, "k": 0}))
+    if offers["completions"] and offers["prompt_logprobs"] and "prompt_alternatives" in offers:
+        offered = offers["prompt_alternatives"] and offers["max_logprobs"] != 0
+        cases.append(("prompt_alternatives", offered, Route.COMPLETIONS, {"echo": True, "k": 1}))
+    if "logprob_token_ids" in offers:
+        named = {"k": 1, "logprob_token_ids": some_ids(1)}
+        cases.append(("logprob_token_ids", offers["logprob_token_ids"], route, named))
     # This field is keyed by ids, so it takes both.
     keyed = offers["prompt_logprobs"] and offers["token_ids"]
     cases.append(("prompt_logprobs", keyed, route, {"k": None, "prompt_logprobs": 0}))
@@ -96,6 +112,23 @@ def truthful(probe: Probe) -> None:
             exchange.require_refusal(f"{name}, which the card does not offer")
         elif exchange.status != 200:
             raise Violation(f"{name} to be served, as the card offers it", exchange.summary)
+
+
+@rule(
+    "models.card.vocabulary",
+    "The ids that `/detokenize` knows end where the card's `vocab_size` says.",
+    Source.LOGPROBE,
+    needs=("models.card.capabilities", "tokenizer.detokenize.round-trip"),
+)
+def vocabulary(probe: Probe) -> None:
+    if not (size := probe.server.card["capabilities"]["vocab_size"]):
+        raise Unsupported("The model's card names no size of its vocabulary.")
+    last, beyond = (
+        probe.send("/detokenize", {"model": probe.server.model, "tokens": [token]})
+        for token in (size - 1, size)
+    )
+    expect(last.status == 200, f"a text for the last id, {size - 1}", last.summary)
+    beyond.require_refusal(f"id {size}")
 
 
 @rule(
@@ -123,9 +156,11 @@ def health(probe: Probe) -> None:
     needs=("completions.reply.valid",),
 )
 def tokenize_text(probe: Probe) -> None:
-    count = len(_tokens(probe.post("/tokenize", prompt=PROMPT)))
+    reply = probe.post("/tokenize", prompt=PROMPT)
     usage = probe.one_token(Route.COMPLETIONS, k=None).usage
-    expect_equal(count, usage["prompt_tokens"], "as many ids as `prompt_tokens`")
+    expect_equal(len(_tokens(reply)), usage["prompt_tokens"], "as many ids as `prompt_tokens`")
+    if (length := probe.server.card.get("max_model_len")) and reply.get("max_model_len"):
+        expect_equal(reply["max_model_len"], length, "`max_model_len`, as on the model's card")
 
 
 @rule(
@@ -159,5 +194,19 @@ def round_trip(probe: Probe) -> None:
     Source.VLLM,
 )
 def info(probe: Probe) -> None:
-    reply = probe.get("/tokenizer_info")
+    reply = probe.get(info_path(probe))
     expect("eos_token" in reply, "`eos_token`", sorted(reply))
+
+
+@rule(
+    "tokenizer.info.special-tokens",
+    "Each special token that `/tokenizer_info` names is one token.",
+    Source.VLLM,
+    needs=("tokenizer.info.eos-token", "tokenizer.tokenize.text"),
+)
+def special_tokens(probe: Probe) -> None:
+    reply = probe.get(info_path(probe))
+    for role in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        if isinstance(spelling := reply.get(role), str) and spelling:
+            ids = _tokens(probe.post("/tokenize", prompt=spelling, add_special_tokens=False))
+            expect(len(ids) == 1, f"one id for the {role} {spelling!r}", ids)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from logprobe.conformance.probe import Probe
-from logprobe.conformance.rule import Level, Source, on_both_routes, rule
+from logprobe.conformance.rule import Level, Profile, Source, on_both_routes, rule
 from logprobe.conformance.rules.service.discovery import working_route
 from logprobe.conformance.signals import Inconclusive, Unsupported, Violation, expect, expect_equal
 from logprobe.conformance.wire.exchange import Exchange, Json
@@ -31,6 +31,7 @@ def _refused(exchange: Exchange, what: str, *wanted: Json) -> None:
     error = _error(exchange, what)
     found = (exchange.status, error.get("param"), error.get("code"))
     expect_equal(found, wanted, f"the status, param and code for {what}")
+    expect_equal(error.get("type"), "invalid_request_error", f"the type of the error for {what}")
 
 
 def _served(exchange: Exchange, what: str) -> None:
@@ -80,7 +81,7 @@ def envelope(probe: Probe) -> None:
 
 @rule(
     "errors.codes.as-openai",
-    "A value of the wrong type or out of range gets OpenAI's status, `param` and `code`.",
+    "A value of the wrong type or out of range gets OpenAI's status, `type`, `param` and `code`.",
     Source.RECORDED,
     level=Level.SHOULD,
     needs=("errors.envelope.shape",),
@@ -172,6 +173,34 @@ def neutral_fields(probe: Probe, route: Route) -> None:
     if route is Route.CHAT:
         inert |= {"store": True, "metadata": {"a": "b"}, "service_tier": "auto"}
     _served(probe.attempt(route, k=None, **inert), f"the fields {list(inert)}")
+
+
+@rule(
+    "chat.requests.client-habits",
+    "What real clients add to a chat is served: `type` on a message, and an earlier reply "
+    "with `reasoning` or with null content.",
+    Source.CLIENTS,
+    profile=Profile.VLLM,
+    level=Level.SHOULD,
+    needs=("chat.reply.valid",),
+)
+def client_habits(probe: Probe) -> None:
+    asked = {"role": "user", "content": "Hello"}
+    cases = {
+        "`type` on a message": [asked | {"type": "text"}],
+        "`reasoning`": [
+            asked,
+            {"role": "assistant", "content": "Hi", "reasoning": "Greet."},
+            asked,
+        ],
+        "null content": [asked, {"role": "assistant", "content": None}, asked],
+    }
+    for what, messages in cases.items():
+        exchange = probe.attempt(Route.CHAT, k=None, messages=messages)
+        if exchange.refused and b"unsupported_parameter" in exchange.data:
+            probe.note(f"knows {what}, and cannot serve it with this model")
+        else:
+            _served(exchange, what)
 
 
 @on_both_routes(

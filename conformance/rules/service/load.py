@@ -6,13 +6,14 @@ from logprobe.conformance.compare import same_reply, same_scores
 from logprobe.conformance.probe import K, Probe, unseen_text
 from logprobe.conformance.rule import Source, on_both_routes, rule
 from logprobe.conformance.rules.text.echo import only_first_is_null, prompt_entries, some_ids
-from logprobe.conformance.signals import Unsupported, expect
+from logprobe.conformance.signals import Unsupported, Violation, expect
 from logprobe.conformance.vocabulary import force, unlikely_id
 from logprobe.conformance.wire.exchange import Json
 from logprobe.conformance.wire.replies import Route
 
 _LONGEST = 4100
 """Just past a power of two, where prefill is cut into chunks."""
+_LONGEST_CONTEXT = 8192
 
 
 @on_both_routes(
@@ -63,6 +64,27 @@ def long_prompt(probe: Probe) -> None:
         probe.note(f"scored {len(ids)} tokens")
     again = prompt_entries(probe.echo(ids[:16], k=1, fresh=True))
     same_scores(probe, again, start, "after the long prompt")
+
+
+@rule(
+    "completions.load.full-context",
+    "A prompt that fills the context of the model's card is served, and a longer one is refused.",
+    Source.VLLM,
+    needs=("completions.ids.as-given",),
+    heavy=True,
+)
+def full_context(probe: Probe) -> None:
+    length = probe.server.card.get("max_model_len")
+    if not length or length > _LONGEST_CONTEXT:
+        raise Unsupported(f"The model's card names no context of up to {_LONGEST_CONTEXT} tokens.")
+    short = probe.one_token(Route.COMPLETIONS, k=None, prompt=some_ids(2))
+    room = length - 1 - (short.usage["prompt_tokens"] - 2)  # less the new token, and any BOS
+    exchange = probe.attempt(Route.COMPLETIONS, k=None, prompt=some_ids(room))
+    if exchange.status != 200:
+        raise Violation(f"HTTP 200 for {room} ids and one new token", exchange.summary)
+    probe.attempt(Route.COMPLETIONS, k=None, prompt=some_ids(room + 2)).require_refusal(
+        f"{room + 2} ids"
+    )
 
 
 @rule(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from logprobe.conformance.compare import same_generation, same_scores
 from logprobe.conformance.probe import PROMPT, QUESTION, Probe
-from logprobe.conformance.rule import Profile, Source, rule
+from logprobe.conformance.rule import Level, Profile, Source, on_both_routes, rule
 from logprobe.conformance.rules.text.echo import prompt_entries, some_ids
 from logprobe.conformance.signals import Inconclusive, expect, expect_equal
 from logprobe.conformance.vocabulary import ids_of, special_token
 from logprobe.conformance.wire.replies import Route
 
 _ASKED = [{"role": "user", "content": QUESTION}]
+_LONG_WORDS = "International organizations understand environmental responsibility differently."
+"""Each takes many merges, any of which a dropout may skip."""
 
 
 @rule(
@@ -174,3 +176,27 @@ def prefill(probe: Probe) -> None:
     expect(text.startswith(start), f"a text that starts with {start!r}", text)
     plain, echoed = probe.one_token(Route.CHAT), probe.one_token(Route.CHAT, echo=True)
     same_generation(probe, echoed.choice, plain.choice, "with `echo` after a user's message")
+
+
+@rule(
+    "completions.prompt.nothing-appended",
+    "What a tokenizer puts after a text, such as an EOS, is left out before a continuation.",
+    Source.CLIENTS,
+    level=Level.SHOULD,
+    needs=("completions.echo.new-token",),
+)
+def nothing_appended(probe: Probe) -> None:
+    last = prompt_entries(probe.echo())[-1].token
+    expect(last and PROMPT.endswith(last), f"a last prompt token that ends {PROMPT!r}", last)
+
+
+@on_both_routes(
+    "*.prompt.same-tokens",
+    "A text has the same number of tokens each time, which a tokenizer's dropout would change.",
+    Source.PROBABILITY,
+    needs=("*.usage.counts",),
+)
+def same_tokens(probe: Probe, route: Route) -> None:
+    replies = [probe.one_token(route, text=_LONG_WORDS, k=None, fresh=True) for _ in range(4)]
+    counts = [reply.usage["prompt_tokens"] for reply in replies]
+    expect(len(set(counts)) == 1, "one `prompt_tokens`", counts)

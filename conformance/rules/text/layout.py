@@ -23,24 +23,6 @@ def valid(probe: Probe, route: Route) -> None:
 
 
 @on_both_routes(
-    "*.reply.envelope",
-    "A reply has an `id`, its `object` type, `created` and `model`.",
-    Source.OPENAI,
-    level=Level.SHOULD,
-    needs=("*.reply.valid",),
-)
-def envelope(probe: Probe, route: Route) -> None:
-    (reply,) = probe.one_token(route, k=None).documents
-    chat = route is Route.CHAT
-    expect_equal(reply.get("object"), "chat.completion" if chat else "text_completion", "`object`")
-    for field, kind in (("id", str), ("created", int), ("model", str)):
-        expect(type(reply.get(field)) is kind, f"`{field}` as {kind.__name__}", reply.get(field))
-    if probe.strict:
-        start = "chatcmpl-" if chat else "cmpl-"
-        expect(reply["id"].startswith(start), f"an id that starts with {start}", reply["id"])
-
-
-@on_both_routes(
     "*.logprobs.present",
     "A request for logprobs is refused or gets them, in JSON without NaN or Infinity.",
     Source.OPENAI,

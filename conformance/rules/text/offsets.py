@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -10,9 +9,8 @@ from logprobe.conformance.probe import PROMPT, Probe
 from logprobe.conformance.rule import Level, Source, rule
 from logprobe.conformance.rules.text.echo import HARD_TEXT
 from logprobe.conformance.signals import Violation, expect, expect_equal
+from logprobe.conformance.vocabulary import SPECIAL
 from logprobe.conformance.wire.replies import Entry, Route
-
-_SPECIAL = re.compile(r"<.+>|\[[A-Z/_]+\]")
 
 
 def _misplaced(entries: Sequence[Entry], text: str, encoding: str, origin: int = 0) -> Entry | None:
@@ -20,7 +18,7 @@ def _misplaced(entries: Sequence[Entry], text: str, encoding: str, origin: int =
     data, unit = text.encode(encoding, "replace"), len(" ".encode(encoding))
     for entry in entries:
         token, start = entry.token, ((entry.offset or 0) - origin) * unit
-        if "\ufffd" in token or token.startswith("bytes:") or _SPECIAL.fullmatch(token):
+        if not entry.readable or SPECIAL.fullmatch(token):
             continue
         # A tokenizer may add a space before the first word, which has no width.
         forms = (token, token.removeprefix(" ")) if start == 0 else (token,)

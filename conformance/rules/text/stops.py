@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from logprobe.conformance.compare import same_generation, same_reply
-from logprobe.conformance.probe import Probe
-from logprobe.conformance.rule import Source, on_both_routes
+from logprobe.conformance.probe import QUESTION, Probe
+from logprobe.conformance.rule import Profile, Source, on_both_routes, rule
 from logprobe.conformance.signals import Inconclusive, expect, expect_equal
-from logprobe.conformance.vocabulary import find_ids, force, unlikely_id
+from logprobe.conformance.vocabulary import SPECIAL, find_ids, force, unlikely_id
 from logprobe.conformance.wire.exchange import Json
 from logprobe.conformance.wire.replies import Choice, Route
 
@@ -129,3 +129,30 @@ def many(probe: Probe, route: Route) -> None:
         expect_equal((stopped.text, stopped.finish), ("", "stop"), "text and finish reason")
     else:
         raise Inconclusive("a near-tie changed the first token")
+
+
+@rule(
+    "chat.stop.end-of-turn",
+    "A reply stops at the control token with which the template ends a turn, "
+    "whether or not the model lists it as an EOS.",
+    Source.CLIENTS,
+    profile=Profile.VLLM,
+    needs=("chat.prompt.continue-final-message",),
+)
+def end_of_turn(probe: Probe) -> None:
+    turn = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "Once"}]
+    fields = {"messages": turn, "add_generation_prompt": False, "return_token_ids": True}
+    left_open, closed = (
+        probe.one_token(Route.CHAT, continue_final_message=leave, **fields).about_prompt(
+            "prompt_token_ids"
+        )
+        for leave in (True, False)
+    )
+    for token in closed[len(left_open) :]:
+        spelling = probe.post("/detokenize", tokens=[token])["prompt"]
+        if SPECIAL.fullmatch(spelling):
+            choice = probe.generate(Route.CHAT, k=None, logit_bias=force(token)).choice
+            what = f"the text and finish reason where the model writes {spelling}"
+            expect_equal((choice.text, choice.finish), ("", "stop"), what)
+            return
+    probe.note("the template ends a turn with no control token")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from logprobe.conformance.compare import own_values_agree, same_generation, same_reply
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
+from logprobe.conformance.rules.service.envelopes import check_cached
 from logprobe.conformance.signals import expect, expect_equal
 from logprobe.conformance.wire.replies import Choice, Route
 
@@ -56,6 +57,7 @@ def usage(probe: Probe, route: Route) -> None:
     expect(last.get("usage") and not last["choices"], "a last chunk with usage alone", last)
     for count in ("prompt_tokens", "completion_tokens", "total_tokens"):
         expect_equal(last["usage"].get(count), whole[count], f"`{count}`")
+    check_cached(last["usage"])
 
 
 @rule(

@@ -32,15 +32,17 @@ def _named(probe: Probe, route: Route, ids: list[int]) -> dict[int, float]:
     needs=("*.sampling.bias",),
 )
 def returned(probe: Probe, route: Route) -> None:
-    token = unlikely_id(probe)
+    token, prompts = unlikely_id(probe), []
     for stream in (True, False):
         fields = {"logit_bias": force(token), "return_token_ids": True, "stream": stream}
         reply = probe.generate(route, k=1, max_tokens=2, **fields)
         made = [id for ids in reply.choice.each("token_ids") for id in ids]
         expect_equal(made, [token] * 2, "`token_ids`")
         expect_equal(len(reply.entries), 2, "the number of entries")
-        size = len(reply.about_prompt("prompt_token_ids"))
-    expect_equal(size, reply.usage["prompt_tokens"], "the length of `prompt_token_ids`")
+        prompts.append(reply.about_prompt("prompt_token_ids"))
+    streamed, whole = prompts
+    expect_equal(len(whole), reply.usage["prompt_tokens"], "the length of `prompt_token_ids`")
+    expect_equal(streamed[-8:], whole[-8:], "the last `prompt_token_ids` of the stream")
 
 
 @rule(

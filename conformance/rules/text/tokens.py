@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from logprobe.conformance.compare import same_generation
 from logprobe.conformance.probe import Probe
 from logprobe.conformance.rule import Level, Source, on_both_routes, rule
@@ -53,7 +55,11 @@ def spell_text(probe: Probe, route: Route) -> None:
     needs=("chat.logprobs.layout",),
 )
 def bytes_match(probe: Probe) -> None:
-    for entry in probe.generate(Route.CHAT).entries:
+    check_bytes(probe, probe.generate(Route.CHAT).entries)
+
+
+def check_bytes(probe: Probe, entries: Sequence[Entry]) -> None:
+    for entry in entries:
         for item in (entry, *entry.top):
             if item.data is None:
                 probe.convention("bytes", "null", ours="given")

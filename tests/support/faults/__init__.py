@@ -19,13 +19,24 @@ from dataclasses import dataclass
 
 from logprobe.openai_layer import create_app
 from support.relay import ROUTES
-from support.toy import toy_backend
+from support.toy import PIECES, toy_backend, toy_logits
 
 _FAULTS = []
 
 
 def toy_app():
     return create_app({"toy": toy_backend()})
+
+
+def wordy_logits(ids):
+    """The toy's, but as fond of tokens that start with a space as a real model is."""
+    row = toy_logits(ids)
+    row[[id for id, piece in enumerate(PIECES) if piece[:1] == b" " and piece.strip()]] += 4
+    return row
+
+
+def wordy_app():
+    return create_app({"toy": toy_backend(wordy_logits)})
 
 
 @dataclass(frozen=True)

@@ -84,3 +84,20 @@ def embedding_app():
 def padding_is_pooled(call, answer):
     for item in answer.doc["data"][1:]:
         item["embedding"] = [0.9 * value for value in item["embedding"]]
+
+
+@edit("embeddings.envelope", path="/v1/embeddings", app=embedding_app)
+def padding_is_counted(call, answer):
+    answer.doc["usage"]["prompt_tokens"] += len(answer.doc["data"]) - 1
+
+
+@edit("responses.envelope", path=RESPONSES)
+def a_cut_response_has_no_usage(call, answer):
+    answer.doc.get("usage", {}).update(output_tokens=0)
+
+
+@edit("responses.events", path=RESPONSES)
+def the_closing_event_has_no_entries(call, answer):
+    for event in answer.docs:
+        if event.get("type") == "response.output_text.done":
+            event["logprobs"] = []

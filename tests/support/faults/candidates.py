@@ -1,6 +1,8 @@
 """The traps of choosing among labels."""
 
 import math
+import re
+from itertools import pairwise
 
 from support.faults import edit, fault
 
@@ -61,3 +63,25 @@ def nothing_is_greedy(call, answer):
 @fault("likelihood.errors.refused", path=PATH)
 def the_prompt_wins(call):
     return call.forward("messages")
+
+
+@edit("likelihood.values.alternatives", path=PATH)
+def alternatives_of_the_next_token(call, answer):
+    for candidate in answer.doc["candidates"]:
+        for token, later in pairwise(candidate["tokens"]):
+            token["top_logprobs"] = later["top_logprobs"]
+
+
+@edit("likelihood.usage.counts", path=PATH)
+def candidates_count_as_written(call, answer):
+    answer.doc["usage"]["completion_tokens"] = len(answer.doc["candidates"][0]["tokens"])
+
+
+@fault("likelihood.prompt.end", path=PATH)
+def the_tokenizer_drops_line_breaks(call):
+    return call.forward("end") if call.get("end") == "\n" else call.forward()
+
+
+@fault("likelihood.candidates.distinct", path=PATH)
+def unknown_characters_are_one_token(call):
+    return call.forward(candidates=[re.sub("[好坏]", "?", c) for c in call.get("candidates")])

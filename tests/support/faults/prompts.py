@@ -3,7 +3,8 @@
 from itertools import pairwise
 
 from support.faults import edit, fault
-from support.faults.rows import drift, each_row, rewrite
+from support.faults.rows import drift, each_row, prompt_maps, rewrite
+from support.relay import Answer
 from support.toy import CONTROLS
 
 START = CONTROLS["<|start|>"]
@@ -157,3 +158,33 @@ def rows_assume_a_bos(call, answer):
     """As in llama-cpp-python: every row is the next one, so the last token is left without."""
     echo_reads_the_next_row(call, answer)
     new_token_has_no_entry(call, answer)
+
+
+@edit("*.prompt-logprobs.true-ranks")
+def an_unlisted_token_ranks_next(call, answer):
+    for item in (item for row in prompt_maps(answer) for item in row.values()):
+        item["rank"] = min(item["rank"], call.get("prompt_logprobs") + 1)
+
+
+@fault("completions.prompt.nothing-appended")
+def the_eos_is_kept(call):
+    return call.forward(prompt=f"{call.get('prompt')}<|end|>")
+
+
+@edit("*.prompt.same-tokens")
+def merges_are_dropped_at_random(call, answer):
+    call.memory["extra"] = extra = call.memory.get("extra", 0) + 1
+    for count in ("prompt_tokens", "total_tokens"):
+        answer.doc["usage"][count] += extra
+
+
+@fault("chat.stop.end-of-turn")
+def only_the_config_names_end_tokens(call):
+    return call.forward(ignore_eos=True)
+
+
+@fault("completions.load.full-context")
+def positions_start_after_the_padding_id(call):
+    if len(_ids(call) or []) > 510:
+        return Answer(500, [{"error": {"message": "index out of range in self"}}])
+    return call.forward()

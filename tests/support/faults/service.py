@@ -96,3 +96,25 @@ def text_under_another_name(call, answer):
 @edit("tokenizer.info.eos-token", path="/tokenizer_info")
 def no_eos_token(call, answer):
     del answer.doc["eos_token"]
+
+
+@edit("tokenizer.info.special-tokens", path="/tokenizer_info")
+def a_bos_that_the_vocabulary_lacks(call, answer):
+    answer.doc["bos_token"] = "<s>"
+
+
+@edit("*.stream.envelope")
+def each_chunk_has_its_own_id(call, answer):
+    for place, chunk in enumerate(answer.docs):
+        chunk["id"] += "0" * place
+
+
+@edit("models.card.vocabulary", path=MODELS)
+def control_tokens_are_not_counted(call, answer):
+    answer.doc["data"][0]["capabilities"]["vocab_size"] -= 2
+
+
+@fault("chat.requests.client-habits")
+def a_message_has_only_openais_fields(call):
+    extra = any(message.keys() - {"role", "content"} for message in call.get("messages"))
+    return _refusal("Extra inputs are not permitted") if extra else call.forward()

@@ -2,8 +2,8 @@
 
 from itertools import accumulate
 
-from support.faults import edit, fault
-from support.faults.rows import each_item, each_row, rewrite, set_text
+from support.faults import edit, fault, wordy_app
+from support.faults.rows import each_item, each_row, prompt_maps, rewrite, set_text
 from support.toy import END
 
 
@@ -118,3 +118,38 @@ def offsets_skip_control_characters(call, answer):
 def each_token_is_decoded_alone(call, answer):
     for choice in answer.choices if answer.streamed else []:
         set_text(choice, lambda text: text.replace("\u07f7", "\ufffd\ufffd"))
+
+
+def _unspace(item):
+    item["token"] = item["token"].removeprefix(" ") or " "
+    if "bytes" in item:
+        item["bytes"] = list(item["token"].encode())
+
+
+@edit("*.top-logprobs.own-spelling", app=wordy_app)
+def alternatives_are_decoded_alone(call, answer):
+    """As SentencePiece does it: "Ge" for " Ge", in `token` and `bytes` alike."""
+    each_row(answer, lambda row: list(map(_unspace, row["top_logprobs"])))
+
+
+@edit("*.top-logprobs.runner-up", app=wordy_app)
+def other_alternatives_are_decoded_alone(call, answer):
+    def change(row):
+        for other in row["top_logprobs"]:
+            if other["token"] != row["token"]:
+                _unspace(other)
+
+    each_row(answer, change)
+
+
+@edit("*.tokens.leading-space")
+def the_text_is_joined_from_tokens_decoded_alone(call, answer):
+    each_item(answer, lambda item: item["token"] == " the" and _unspace(item))
+    for choice in answer.choices:
+        set_text(choice, lambda text: text.replace(" the", "the"))
+
+
+@edit("*.prompt-logprobs.alternatives")
+def prompt_tokens_are_decoded_alone(call, answer):
+    for item in (item for row in prompt_maps(answer) for item in row.values()):
+        item["decoded_token"] = item["decoded_token"].strip() or "_"

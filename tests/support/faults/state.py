@@ -1,10 +1,13 @@
 """Values that depend on the cache, the batch, or other requests."""
 
 import time
+from dataclasses import replace
 
+from logprobe.openai_layer import create_app
 from support.faults import edit, fault
 from support.faults.rows import drift, each_value, prompt_text, rewrite
 from support.relay import Answer
+from support.toy import toy_backend
 
 
 def _seen(call):
@@ -68,3 +71,25 @@ def out_of_memory(call):
 def a_batch_shares_one_generator(call):
     batched = isinstance(call.get("prompt"), list) and call.get("seed")
     return call.forward(seed=call.get("seed") + 100) if batched else call.forward()
+
+
+def repeatable_app():
+    backend = toy_backend()
+    backend.capabilities = replace(backend.capabilities, repeatable=True)
+    return create_app({"toy": backend})
+
+
+def _last_bits(answer):
+    each_value(answer, lambda value: value - 1e-6)
+
+
+@edit("*.values.repeatable", app=repeatable_app)
+def sums_follow_the_batch(call, answer):
+    if call.get("n"):
+        _last_bits(answer)
+
+
+@edit("completions.echo.repeatable", app=repeatable_app)
+def prefill_and_decoding_round_differently(call, answer):
+    if call.get("echo"):
+        _last_bits(answer)

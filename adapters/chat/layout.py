@@ -19,6 +19,8 @@ class Layout:
     start: Start = "turn"
     calls: CallFormat = HERMES
     choice: ToolChoice = field(default_factory=ToolChoice)
+    formatted: bool = False
+    """The answer keeps to a format, so nothing in it is a call."""
 
     @property
     def may_think(self) -> bool:
@@ -28,7 +30,7 @@ class Layout:
     @property
     def inline(self) -> bool:
         """Whether a call may start in the middle of the answer."""
-        return self.calls.inline and not self.reasoning.answer
+        return self.calls.inline and not (self.reasoning.answer or self.formatted)
 
     @property
     def is_all_answer(self) -> bool:

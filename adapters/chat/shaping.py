@@ -59,7 +59,7 @@ class Shaper:
     def shape(self, job: Job, prompt_ids: Sequence[int]) -> Shape:
         """Raises `RequestError`."""
         choice, style, ends = job.tool_choice, self._style, self._tokenizer.end_ids
-        layout = Layout(calls=style.calls, choice=choice)
+        layout = Layout(calls=style.calls, choice=choice, formatted=job.format is not None)
         if isinstance(job.prompt, ChatPrompt):
             start = self._start(job.prompt, prompt_ids)
             layout, ends = (

@@ -39,9 +39,7 @@ def reply_grammar(layout: Layout, format: Format | None) -> str:
     if format:
         rules.append(f"answer: {format_rule(format)}")
     if layout.choice.among:
-        rules += _calls(
-            layout, after_tag=layout.inline and layout.choice.mode == "auto" and not format
-        )
+        rules += _calls(layout)
     return alone("\n".join(rules)) + _TERMINALS
 
 
@@ -77,10 +75,9 @@ def _body_in_tags(layout: Layout, format: Format | None) -> Iterator[str]:
         yield "body: more" if opener else "body: ANY | rest more?\nrest[lazy]: ANY CLOSE"
 
 
-def _calls(layout: Layout, *, after_tag: bool) -> Iterator[str]:
-    """With `after_tag`, the rule `calls` starts after the tag that ended the answer."""
+def _calls(layout: Layout) -> Iterator[str]:
     calls, choice, first = layout.calls, layout.choice, layout.calls.first
-    if after_tag:
+    if layout.inline and choice.mode == "auto":  # `lead` has taken the tag that ends the answer
         first = Markup(*(form.lstrip().removeprefix(first.tag) for form in first.forms))
     # Where the head alone tells a call from an answer, it takes all that the parser would.
     exact = choice.mode == "auto" and not calls.inline

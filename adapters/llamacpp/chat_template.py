@@ -23,6 +23,9 @@ _RESERVED = ("add_generation_prompt", "continue_final_message", "messages")
 class TemplateTokenizer(Tokenizer):
     """A tokenizer whose `chat_template` is rendered here."""
 
+    tool_template: str | None = None
+    """Some models have a second template, for chats with tools."""
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -32,7 +35,7 @@ class TemplateTokenizer(Tokenizer):
         variables: Mapping[str, Any],
     ) -> str:
         return render(
-            self.chat_template or "",
+            (variables.get("tools") and self.tool_template) or self.chat_template or "",
             messages,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,

@@ -34,8 +34,7 @@ class GGUFTokenizer(LlamaCppTokenizer):
             "unk_token": next(unknown, -1),
         }
         self.special_tokens = {role: self._spell(i) for role, i in roles.items() if i in ids}
-        template = llama_cpp.llama_model_chat_template(model.handle, None)
-        self.chat_template = template.decode(errors="replace") if template else None
+        self.chat_template, self.tool_template = (_template(model, n) for n in (None, b"tool_use"))
         self._unspellable = _missing_bytes(model, self.pieces)
         is_bpe = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         splitter = model.metadata("tokenizer.ggml.pre")
@@ -70,6 +69,11 @@ class GGUFTokenizer(LlamaCppTokenizer):
                 raise RequestError(
                     f"This model's vocabulary has no token for {character!r}.", param="prompt"
                 )
+
+
+def _template(model: Model, name: bytes | None) -> str | None:
+    template = llama_cpp.llama_model_chat_template(model.handle, name)
+    return template.decode(errors="replace") if template else None
 
 
 def _read_pieces(model: Model) -> list[bytes]:

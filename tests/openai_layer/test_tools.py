@@ -12,6 +12,7 @@ from support.wire import CHAT, HELLO, Client, Scripted
 
 OSLO = ("weather", '{"city": "Oslo"}')
 BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+CODER = "<tool_call><function=weather>\n<parameter=city>\nOslo\n</parameter></function></tool_call>"
 TRICKY = r'{"city": "}\"🦙\\", "a": {"b": "</tool_call>"}}'
 NAMED = {"type": "function", "function": {"name": "weather"}}
 
@@ -40,6 +41,7 @@ def parts_of(entries):
             {"answer": "Wait.", "tool_call": f"\n{tagged()}\n{tagged('weather_now', '{}')}"},
             *("Wait.", None, [OSLO, ("weather_now", "{}")]),
         ),
+        ("coder", {"answer": "Wait.", "tool_call": f"\n{CODER}"}, "Wait.", None, [OSLO]),
         ("llama", {"tool_call": BARE}, None, None, [OSLO]),
         ("llama", {"tool_call": f"<|python_tag|>{BARE}"}, None, None, [OSLO]),
         ("llama", {"answer": '{"name": "Bo"}'}, '{"name": "Bo"}', None, []),
@@ -123,6 +125,13 @@ def test_a_format_binds_the_answer_and_leaves_reasoning_and_calls_free(answer):
         message = client.choice(CHAT, **body)["message"]
     assert message["reasoning_content"] == "Hm"
     assert message["content"] == answer or calls_of(message) == [OSLO]
+
+
+def test_a_call_that_an_answer_in_a_format_quotes_is_no_call():
+    answer = json.dumps({"a": CODER.replace("\n", "")})
+    body = {"messages": HELLO, "tools": TOOLS, "response_format": {"type": "json_object"}}
+    with speaking("coder", answer) as client:
+        assert client.choice(CHAT, **body, temperature=0)["message"]["content"] == answer
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,10 @@ THOUGHT{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}<|end|>{% endfo
 {{ opening }}{% endif %}"""
 _JSON = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
 _TAGGED = f"<tool_call>\n{_JSON.replace('KEY', 'arguments')}\n</tool_call>"
+_ONE_BY_ONE = (
+    "<tool_call><function={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+    "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>"
+)
 _THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 TEMPLATES = {
     style: _TEMPLATE.replace("CALL", call).replace("THOUGHT", thought)
@@ -27,6 +31,7 @@ TEMPLATES = {
         "hermes": (_TAGGED, ""),
         "thinker": (_TAGGED, _THOUGHT),
         "llama": (_JSON.replace("KEY", "parameters"), ""),
+        "coder": (_ONE_BY_ONE, ""),
         "xml": ("<tool_call><function={{ c.function.name }}></function></tool_call>", ""),
     }.items()
 }

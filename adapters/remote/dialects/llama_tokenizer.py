@@ -29,6 +29,7 @@ class LlamaTokenizer(LlamaCppTokenizer):
         self.controls = self._find_controls()
         self.special_tokens = {r: props[r] for r in ("bos_token", "eos_token") if props.get(r)}
         self.chat_template = props.get("chat_template") or None
+        self.tool_template = props.get("chat_template_tool_use") or None
         self.end_ids = self._find_ends()
         super().__init__()
         if _CHATML in (self.chat_template or "") and _CHATML.encode() not in self.pieces:

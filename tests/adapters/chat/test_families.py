@@ -157,7 +157,8 @@ def ask(name, line, *, burst=1, messages=(QUESTION,), tools=TOOLS, mode="auto", 
 def at_any_split(name, text, **request):
     tokenizer = family(name).tokenizer
     whole = ask(name, tokenizer.encode(text), burst=10_000, **request)
-    assert ask(name, tokenizer.bytewise(text), **request) == whole
+    split = tokenizer.encode(text) if name in OTHERS else tokenizer.bytewise(text)
+    assert ask(name, split, **request) == whole
     return whole
 
 

@@ -187,3 +187,15 @@ def test_the_template_that_llama_server_falls_back_on_is_warned_of(tmp_path, cap
     gguf_files.write_tiny(file := tmp_path / "base.gguf", template=None)
     with loaded(file, remote=True):
         assert "ChatML" in caplog.text
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_second_template_for_tools_is_used(tmp_path, remote):
+    for_tools = published.template("Qwen-Qwen2.5-7B-Instruct")
+    templates = {"default": gguf_files.TINY_TEMPLATE, "tool_use": for_tools}
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    gguf_files.write_tiny(file := tmp_path / "two.gguf", template=listed)
+    with loaded(file, remote) as (tokenizer, _):
+        encoder = PromptEncoder(tokenizer)
+        plain = encoder.encode(ChatPrompt(messages=(Message("user", "Hi"),)))
+        assert encoder.style.shows_tools and "<|user|>" in tokenizer.decode(plain.ids)

@@ -106,12 +106,3 @@ def tiny_family(name, **options):
 
 FAMILIES = {name: partial(tiny_family, name) for name in _OPTIONS}
 """Each takes config fields that replace its own."""
-
-
-def __getattr__(name):
-    """The chat tests still import these two from here."""
-    if name not in ("family", "FamilyTokenizer"):
-        raise AttributeError(name)
-    from support import chat_families
-
-    return getattr(chat_families, name)

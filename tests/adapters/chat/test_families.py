@@ -14,7 +14,7 @@ from logprobe.contract.likelihood.replies import open_replies
 from logprobe.contract.sequences import shared_length
 from logprobe.contract.shapes import JsonFormat, Tool, ToolCall, ToolChoice
 from support import published
-from support.families import family
+from support.chat_families import family
 
 ONE_FOR_EACH_FORMAT = """
     Apertus-8B-Instruct Apriel-1.6-15b-Thinker-fixed ByteDance-Seed-OSS Cohere2MoE GLM-4.7-Flash

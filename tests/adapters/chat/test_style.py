@@ -7,7 +7,7 @@ from logprobe.adapters.chat.style import ChatStyle
 from logprobe.adapters.llamacpp.chat_template import render
 from logprobe.adapters.text.prompts import PromptEncoder
 from logprobe.contract import Capabilities, ChatPrompt, Job, Message, TextPrompt, UnsupportedError
-from support.families import FamilyTokenizer
+from support.chat_families import FamilyTokenizer
 from support.toy import CONTROLS, END, ToyTokenizer
 
 CHAT = ChatPrompt(messages=(Message("user", "Hello"),))

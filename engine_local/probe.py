@@ -110,17 +110,13 @@ def row_errors(runner: Runner, reference: Reference) -> list[Floats]:
     return errors_by_kind(scores, [reference(one.ids) for one in scores])
 
 
-def misfit(errors: Sequence[Floats], *, exact: bool) -> float | None:
-    """The error, if it is more than rounding explains. `exact` means float32 throughout."""
+def require_close(errors: Sequence[Floats], *, exact: bool) -> None:
+    """Raises `UnfitError` if rounding cannot explain `errors`. `exact` means float32 throughout."""
     rows, *kinds = errors
     found = [(rows.max(initial=0), FLOAT32_WORST_ROW)]
     if not exact:
         found = [(rows.mean(), _ROUNDED_MEAN_ROW)]
         found += [(kind.mean(), _ROUNDED_MEAN_OF_A_KIND) for kind in kinds if len(kind)]
-    return next((float(error) for error, most in found if not error <= most), None)
-
-
-def require_close(errors: Sequence[Floats], *, exact: bool) -> None:
-    """Raises `UnfitError` if rounding cannot explain `errors`. `exact` means float32 throughout."""
-    if (error := misfit(errors, exact=exact)) is not None:
-        raise UnfitError(f"its scores were off by {error:.2g}")
+    for error, most in found:
+        if not error <= most:
+            raise UnfitError(f"its scores were off by {error:.2g}")

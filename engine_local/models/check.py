@@ -29,6 +29,8 @@ _RUN = 6
 """How many tokens in a row are computed at each place of the long text."""
 _LEAST_DEPTH = 2200
 _TIMES_THE_ROUNDING = 3
+_NEARLY_ALL = 0.95
+"""The rest of the reference's rows may have had another expert."""
 _TRIES_WITH_EXPERTS = 3
 """Where two experts nearly tie, rounding may pick the other. Unlike a fault, that goes away with
 other tokens."""
@@ -43,8 +45,8 @@ def check_blocks(
 ) -> None:
     """Raises `UnfitError` unless `runner`, which computes `model`, gives transformers' numbers.
 
-    The reference is always float32. A runner with fewer bits may be off by a few times as much
-    as transformers itself is in that type, on the same tokens.
+    The reference is float32. Beyond a small fixed limit, a runner may be off by a few times as
+    much as rounding moves transformers itself in the runner's type, on the same tokens.
     """
     context = runner.context_length
     windows = [min(op.window or context, context) for op in model.ops if isinstance(op, Attention)]
@@ -58,13 +60,20 @@ def check_blocks(
         forward = functools.partial(reference.forward, checkpoint, prompts, context, device)
         plain = forward(torch.float32)
         # One key among thousands moves a score less than rounding does, so this is compared too.
-        for own, true in zip(windows, plain.windows, strict=True):
-            if own != true:
-                raise UnfitError(f"it has a window of {true} tokens where ours is {own}")
+        for ours, true in zip(windows, plain.windows, strict=True):
+            if ours != true:
+                raise UnfitError(f"it has a window of {true} tokens where ours is {ours}")
         errors = errors_by_kind(scores, plain.logprobs)
         if (worst := errors[0].max()) <= FLOAT32_WORST_ROW:
             return
-        if dtype != torch.float32:
+        if dtype == torch.float32:
+            # A few models, such as the small Pythias, round by about that much even in float32.
+            own = list(map(Scores.taken_from, scores, plain.logprobs))
+            rounding = errors_by_kind(own, forward(torch.float64).logprobs)[0]
+            # The runner and the reference each round, in their own way.
+            if worst <= 2 * _TIMES_THE_ROUNDING * np.quantile(rounding, _NEARLY_ALL):
+                return
+        else:
             rounded = list(map(Scores.taken_from, scores, forward(dtype).logprobs))
             excess = _beyond_rounding(errors, errors_by_kind(rounded, plain.logprobs))
             least_excess = np.minimum(least_excess, excess)

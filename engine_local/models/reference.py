@@ -90,7 +90,7 @@ class _ReadOnUse(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._contents, self._like = contents, torch.empty((), device=device, dtype=dtype)
-        self._head = head.weight
+        self._head, self._wide = head.weight, torch.promote_types(dtype, torch.float32)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -98,7 +98,7 @@ class _ReadOnUse(TorchFunctionMode):
         first, second = [*(self._contents.get(id(value)) for value in args[:2]), None, None][:2]
         if second and func is functional.linear:
             # Logits are large, and the runner's cache may have taken most of the device.
-            like = torch.empty((), dtype=torch.float32) if args[1] is self._head else self._like
+            like = torch.empty((), dtype=self._wide) if args[1] is self._head else self._like
             return self._linear(like, args[0], second, *map(self._whole, args[2:]))
         if second and func is functional.embedding:
             table = second.read()
@@ -115,13 +115,13 @@ class _ReadOnUse(TorchFunctionMode):
         return value if weight is None else weight.read().to(self._like)
 
     def _linear(self, like: Tensor, x: Tensor, weight: Weight, bias: Any = None) -> Tensor:
-        """Sums in float32, which every processor does quickly. The result is made `like` that."""
+        """Never sums in 16 bits, which many processors do slowly. The result is `like` that."""
         outputs, inputs = weight.shape
-        x, step = x.float(), max(1, _NUMBERS_AT_ONCE // inputs)
+        x, step = x.to(self._wide), max(1, _NUMBERS_AT_ONCE // inputs)
         product = like.new_empty(*x.shape[:-1], outputs)
         for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-            part = weight.read(rows).to(x.device).to(self._like).float()
-            own_bias = None if bias is None else bias[rows].float()
+            part = weight.read(rows).to(x.device).to(self._like).to(self._wide)
+            own_bias = None if bias is None else bias[rows].to(self._wide)
             product[..., rows] = functional.linear(x, part, own_bias)
         return product
 

@@ -60,6 +60,14 @@ def test_the_shortest_contexts_can_be_checked(context):
     check(long_model("mistral"), torch.float32, context=context)
 
 
+def test_a_model_that_rounds_badly_even_in_float32_passes():
+    model = long_model("gpt_neox")
+    model.lm_head.weight.data += 1000 * torch.randn(72)  # moves all of a row's logits alike
+    check(model, torch.float32)
+    with pytest.raises(UnfitError, match="off by"):
+        check(model, torch.float32, "rope scale")
+
+
 def test_a_tie_between_experts_that_rounding_breaks_is_no_fault():
     model, first_forward = long_model("mixtral"), [True]
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,7 +26,7 @@ from logprobe.engine_local.pytorch.plain_runner import PlainRunner
 from logprobe.engine_local.pytorch.sizing import plan_budget
 from logprobe.engine_local.pytorch.tree_runner import TreeRunner
 from logprobe.engine_local.pytorch.weights import StoredModel
-from logprobe.engine_local.runner import Runner
+from logprobe.engine_local.runner import PackedRunner, Runner
 
 TORCH_RUNNERS = ("torch-tree", "torch-cache", "torch-plain")
 
@@ -109,11 +109,11 @@ def choose_runner(source: StoredModel | LoadedModel, options: Options) -> Runner
             return TreeRunner(network, budget)
         return PlainRunner(network, budget, keep_state=name == "torch-cache")
 
-    def check(runner: Any) -> None:
+    def check(runner: Runner) -> None:
         if runner.name in TORCH_RUNNERS:
             plain().check(runner)
         else:
-            check_blocks(runner, blocks(), checkpoint(), source.device, dtype())
+            check_blocks(cast(PackedRunner, runner), blocks(), checkpoint(), source.device, dtype())
 
     names = options.runners(source.device)
     candidates: dict[str, Callable[[], Runner]] = {n: functools.partial(make, n) for n in names}

@@ -57,7 +57,7 @@ class _StatePlanner:
         self._bases = table.base[self._seats]
         self._rerun_left, self._periodic = runner.step_tokens, runner.reuses_prefixes
         self._leads = True
-        """No prompt has its part yet. The first one always gets on, at the others' cost."""
+        """No prompt has been cut yet. The first never waits, so that one always advances."""
         self._parts: list[Ints] = []  # each [5, segments], like `Runs`
         # A snapshot at `_now` has been read or written by the step. One just before will be read.
         self._snapshots.clock = self._now = self._snapshots.clock + 2
@@ -123,6 +123,7 @@ class _StatePlanner:
         return dict.fromkeys(used.argsort()[: np.count_nonzero(used < self._now - 1)].tolist())
 
     def _cut(self, index: int) -> None:
+        """Adds the segments of one run, unless it has to wait for a later step."""
         table, snapshots, seat = self._table, self._snapshots, self._seats[index]
         owner, planned, end = (int(column[index]) for column in self._runs[:3])
         path = table.path(seat)
@@ -135,18 +136,14 @@ class _StatePlanner:
         unfinished = end < len(path) - table.skips[seat]
         plenty = len(self._spare) - max(_RESERVE, snapshots.count // 4)
 
-        unread = source >= 0 and snapshots.used[source] < self._now
-        private = unread and self._tree.holds[path[start - 1]] == 1
-        stays = not snapshots.travels[source] or (
-            self._periodic and start % _INTERVAL == 0 and plenty > 0
-        )
-        reused = [source] if private and (not stays or len(needs) > len(self._spare)) else []
+        leave = self._periodic and start % _INTERVAL == 0 and plenty > 0
+        reused = self._reusable(source, path[start - 1], len(needs), leave=leave)
         if len(needs) > len(reused) + len(self._spare) and (unfinished or end - start > 1):
             if not self._leads:
                 return
             if not (reused or self._spare):
-                untouched = (snapshots.used < self._now).nonzero()[0]
-                reused = [source] if unread else untouched[:1].tolist()
+                untouched = (snapshots.used < self._now).nonzero()[0].tolist()
+                reused = [source] if source in untouched else untouched[:1]
         self._leads &= not unfinished and end - start == 1
         self._rerun_left -= planned - start
         if source >= 0:
@@ -154,20 +151,35 @@ class _StatePlanner:
 
         cuts = list(dict.fromkeys(needs + wants))[: len(reused) + len(self._spare)]
         cuts = sorted({*cuts, *guesses[: max(0, plenty - len(cuts))]})
-        # Only the first segment may overwrite the snapshot that it reads.
+        targets = self._assign(path, cuts, reused)
+        if cuts and cuts[-1] == end and end not in wants and end != table.prompt[seat]:
+            snapshots.travels[targets[-1]] = True
+        if not cuts or cuts[-1] < end:
+            cuts, targets = [*cuts, end], [*targets, -1]
+        columns = [owner] * len(cuts), [start, *cuts[:-1]], cuts, [source, *targets[:-1]], targets
+        self._parts.append(np.array(columns))
+
+    def _reusable(self, source: int, node: int, needed: int, *, leave: bool) -> list[int]:
+        """`source`, which is at `node`, if the run that reads it should also overwrite it.
+
+        That takes a snapshot that nobody else wants, and that travels or is all that there is.
+        """
+        snapshots = self._snapshots
+        if source < 0 or snapshots.used[source] == self._now or self._tree.holds[node] > 1:
+            return []
+        travels = snapshots.travels[source] and not leave
+        return [source] if travels or needed > len(self._spare) else []
+
+    def _assign(self, path: Ints, cuts: list[int], reused: list[int]) -> list[int]:
+        """A snapshot for each cut. Only the first segment may overwrite the one that it reads."""
         targets = reused[: len(cuts)]
         while len(targets) < len(cuts):
             targets.append(next(iter(self._spare)))
             del self._spare[targets[-1]]
         if cuts:
-            snapshots.assign(np.array(targets), path[np.array(cuts) - 1])
-            snapshots.travels[targets] = False
-            if cuts[-1] == end and end not in wants and end != table.prompt[seat]:
-                snapshots.travels[targets[-1]] = True
-        if not cuts or cuts[-1] < end:
-            cuts, targets = [*cuts, end], [*targets, -1]
-        columns = [owner] * len(cuts), [start, *cuts[:-1]], cuts, [source, *targets[:-1]], targets
-        self._parts.append(np.array(columns))
+            self._snapshots.assign(np.array(targets), path[np.array(cuts) - 1])
+            self._snapshots.travels[targets] = False
+        return targets
 
     def _wishes(
         self, seat: int, path: Ints, start: int, end: int

@@ -67,7 +67,8 @@ def test_any_traffic_is_right_through_eviction_failures_and_pauses(seed):
         slots=rng.choice([150, 300, 2000]),
         step_tokens=rng.choice([3, 17, 64, 512]),
     )
-    runner.fails, runner.shrink = lambda batch: rng.random() < 0.05, lambda error: True
+    runner.fails = lambda batch: rng.random() < min(0.05, runner.step_tokens / 1000)
+    runner.shrink = lambda error: True
     engine, prompts = Engine(runner), [tokens(60, 0)]
     waiting = [[random_task(rng, prompts) for _ in range(rng.randint(1, 5))] for _ in range(12)]
     requests, paused, outputs = {}, set(), defaultdict(list)

@@ -9,8 +9,9 @@ from transformers import AutoTokenizer
 from logprobe.contract import Readout, Sampling, Task
 from logprobe.engine_local import Engine
 from logprobe.engine_local.pytorch import build_runner
+from logprobe.engine_local.runner import Read, Step
 from support.models import SMOL, tiny_model
-from support.toy import toy_engine
+from support.toy import toy_engine, toy_logits
 
 
 def scoring(prompts, k=1):
@@ -68,3 +69,10 @@ def test_siblings_that_share_their_rows_fit_in_one_step():
     engine = toy_engine()
     engine.add(scoring([[*range(50), label] for label in range(200)]))
     assert len(engine.step()) == 200
+
+
+def test_a_function_runner_takes_a_step_made_by_hand():
+    read = Read(path=np.array([7, 8, 9]), ids=np.array([1, 2, 3]), positions=np.array([0, 2]))
+    ((slots, logits),) = toy_engine().runner.run(Step(segments=[], reads=[read]))
+    assert slots.tolist() == [7, 9]
+    assert np.array_equal(logits, [toy_logits([1]), toy_logits([1, 2, 3])])

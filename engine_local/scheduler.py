@@ -136,7 +136,8 @@ class Scheduler:
         return requests
 
     def _seats_of(self, request: int) -> Ints:
-        return self.table.seats[self.table.request[self.table.seats] == request]
+        seats: Ints = self.table.seats[self.table.request[self.table.seats] == request]
+        return seats
 
     def _seat_new_tokens(self) -> None:
         table, tree = self.table, self.tree
@@ -152,11 +153,12 @@ class Scheduler:
 
     def _admit(self) -> None:
         self._may_admit = False
-        table, newcomers = self.table, []
+        table = self.table
+        newcomers: list[Newcomer] = []
         generating = np.inf
         if self._runner.snapshots:
             generating = most_generating(self._runner.snapshots)
-            generating -= np.count_nonzero(table.max_tokens[table.seats] > 1)
+            generating -= int(np.count_nonzero(table.max_tokens[table.seats] > 1))
         queues = [request for request in self._requests.values() if request.waiting]
         for request in sorted(queues, key=lambda request: request.running):
             path: list[int] = []

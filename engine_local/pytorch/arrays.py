@@ -46,7 +46,7 @@ class TorchArrays(Arrays):
 
     def put(self, host: NDArray[Any]) -> Array:
         if self._buffers is None:
-            source = torch.from_numpy(np.require(host, requirements="CW"))
+            source = torch.from_numpy(np.require(host, requirements=("C", "W")))
             return self.transfer(source, torch.empty_like(source, device=self.device))
         if self._used + host.nbytes > self._capacity:
             # Later steps of this size fit in one transfer.
@@ -164,7 +164,7 @@ class CpuArrays(TorchArrays):
         self._flags = []
 
     def put(self, host: NDArray[Any]) -> Array:
-        return torch.from_numpy(np.require(host, requirements="CW"))
+        return torch.from_numpy(np.require(host, requirements=("C", "W")))
 
     def descending(self, rows: Array) -> Array:
         return self.put(self._numpy.descending(rows.numpy()))
@@ -202,7 +202,7 @@ def _gumbel(bits: Tensor) -> Tensor:
 
 
 def _shifted(bits: Tensor, shift: int) -> Tensor:
-    return (bits >> shift) & (2 ** (64 - shift) - 1)
+    return (bits >> shift) & ((1 << 64 - shift) - 1)
 
 
 def _signed(number: int) -> int:

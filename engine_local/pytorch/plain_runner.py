@@ -69,7 +69,7 @@ class PlainRunner(HiddenRunner):
         return {}
 
     def _forward_one(self, segment: Segment, source: int, target: int) -> Tensor:
-        new, state = len(segment.ids) - segment.start, {}
+        state: _State = {}
         if source in self._states and self._can_continue(segment):
             self._states[source] = _, state = self._states.pop(source)
             state = state if source == target else copy.deepcopy(state)
@@ -85,7 +85,7 @@ class PlainRunner(HiddenRunner):
             # The engine counts snapshots, but these also grow with their prompts.
             while sum(tokens for tokens, _ in self._states.values()) > self.slots:
                 del self._states[next(iter(self._states))]
-        return hidden[-new:]
+        return hidden[segment.start - len(segment.ids) :]
 
     def _can_continue(self, segment: Segment) -> bool:
         """Whether the model can go on from a state, and that is cheaper than starting again."""

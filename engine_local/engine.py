@@ -19,13 +19,13 @@ from logprobe.contract import (
     Rows,
     Task,
 )
-from logprobe.engine_local.outputs import publish
 from logprobe.engine_local.packing import wanted_slots
-from logprobe.engine_local.plan import Plan
-from logprobe.engine_local.reader import StepReader
+from logprobe.engine_local.reading.outputs import publish
+from logprobe.engine_local.reading.reader import StepReader
 from logprobe.engine_local.runner import PackedRunner, Runner
-from logprobe.engine_local.scheduler import Scheduler
-from logprobe.engine_local.stream import Stream, make_streams
+from logprobe.engine_local.scheduling.plan import Plan
+from logprobe.engine_local.scheduling.scheduler import Scheduler
+from logprobe.engine_local.scheduling.stream import Stream, make_streams
 
 _log = logging.getLogger("logprobe.engine")
 

@@ -7,7 +7,7 @@ import numpy as np
 from logprobe.contract import Readout, Rows
 from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.ragged import Flags
-from logprobe.engine_local.reductions import first_ranks
+from logprobe.engine_local.reading.reductions import first_ranks
 
 WIDTH = 20
 """Alternatives kept for a row: the most that OpenAI's clients ask for."""

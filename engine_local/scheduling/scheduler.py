@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from logprobe.contract.rows import Ints
-from logprobe.engine_local.plan import Plan
-from logprobe.engine_local.planner import Planner
 from logprobe.engine_local.runner import Runner
-from logprobe.engine_local.state_planner import most_generating
-from logprobe.engine_local.stream import Stream
-from logprobe.engine_local.table import Newcomer, StreamTable
+from logprobe.engine_local.scheduling.plan import Plan
+from logprobe.engine_local.scheduling.planner import Planner
+from logprobe.engine_local.scheduling.state_planner import most_generating
+from logprobe.engine_local.scheduling.stream import Stream
+from logprobe.engine_local.scheduling.table import Newcomer, StreamTable
 from logprobe.engine_local.tree import PrefixTree, root, tree_keys
 
 _STREAMS_PER_REQUEST = 256

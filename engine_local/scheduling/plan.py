@@ -13,7 +13,7 @@ from logprobe.contract.rows import Ints
 from logprobe.engine_local.packing import Packed
 from logprobe.engine_local.ragged import NONE, Flags, spread
 from logprobe.engine_local.runner import Read, Segment, Step
-from logprobe.engine_local.table import StreamTable
+from logprobe.engine_local.scheduling.table import StreamTable
 
 _GAP_SHARE, _GAP_SLACK = 3, 1024
 """Paths go to the runner where they lie, unless that is this much longer than they are."""

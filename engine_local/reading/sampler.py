@@ -18,9 +18,9 @@ from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.arrays import Array, Arrays
 from logprobe.engine_local.noise import draw_keys
 from logprobe.engine_local.ragged import spread
-from logprobe.engine_local.reductions import Temper
-from logprobe.engine_local.stream import Bias
-from logprobe.engine_local.table import StreamTable
+from logprobe.engine_local.reading.reductions import Temper
+from logprobe.engine_local.scheduling.stream import Bias
+from logprobe.engine_local.scheduling.table import StreamTable
 
 _MOST_BY_BEST = 128
 """Up to this top-k, finding the best tokens is cheaper than sorting the row."""

@@ -12,10 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from logprobe.contract.rows import Ints
-from logprobe.engine_local.plan import Runs
 from logprobe.engine_local.ragged import Flags, spread
 from logprobe.engine_local.runner import Runner
-from logprobe.engine_local.table import StreamTable
+from logprobe.engine_local.scheduling.plan import Runs
+from logprobe.engine_local.scheduling.table import StreamTable
 from logprobe.engine_local.tree import PrefixTree
 
 _INTERVAL = 256

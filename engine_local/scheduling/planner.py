@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from logprobe.contract.rows import Ints
-from logprobe.engine_local.plan import NO_SCORING, Plan, PlannedStep, Runs, Scoring
 from logprobe.engine_local.ragged import NONE, Flags, places_in_groups, spread
 from logprobe.engine_local.runner import Runner
-from logprobe.engine_local.state_planner import plan_states
-from logprobe.engine_local.table import FROM_CACHE, StreamTable
+from logprobe.engine_local.scheduling.plan import NO_SCORING, Plan, PlannedStep, Runs, Scoring
+from logprobe.engine_local.scheduling.state_planner import plan_states
+from logprobe.engine_local.scheduling.table import FROM_CACHE, StreamTable
 from logprobe.engine_local.tree import PrefixTree
 
 _ROWS_PER_TOKEN = 4

@@ -13,7 +13,7 @@ from logprobe.contract.rows import Floats, Ints
 from logprobe.engine_local.noise import scramble
 from logprobe.engine_local.ragged import NONE, Flags, spread
 from logprobe.engine_local.row_cache import RowCache
-from logprobe.engine_local.stream import Report, Stream, report_for
+from logprobe.engine_local.scheduling.stream import Report, Stream, report_for
 
 UNREPORTED, FROM_CACHE = 0, 1
 """What a column of reports holds, where it is not the `id` of a `Report`."""

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from logprobe.contract import Output, Rows
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.ragged import spread
-from logprobe.engine_local.reader import StepReader
-from logprobe.engine_local.scheduler import Scheduler
-from logprobe.engine_local.table import FROM_CACHE, StreamTable
+from logprobe.engine_local.reading.reader import StepReader
+from logprobe.engine_local.scheduling.scheduler import Scheduler
+from logprobe.engine_local.scheduling.table import FROM_CACHE, StreamTable
 from logprobe.engine_local.tree import PrefixTree
 
 _new = object.__new__

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from logprobe.contract import ModelError, Rows
 from logprobe.contract.rows import Ints
 from logprobe.engine_local.arrays import Array
-from logprobe.engine_local.plan import Plan
 from logprobe.engine_local.ragged import NONE, Flags
-from logprobe.engine_local.reductions import Reduction, floor
+from logprobe.engine_local.reading.reductions import Reduction, floor
+from logprobe.engine_local.reading.sampler import Draw, ShapedDraw
 from logprobe.engine_local.runner import Runner
-from logprobe.engine_local.sampler import Draw, ShapedDraw
-from logprobe.engine_local.stream import Report
-from logprobe.engine_local.table import FROM_CACHE, StreamTable, float32_temperature
+from logprobe.engine_local.scheduling.plan import Plan
+from logprobe.engine_local.scheduling.stream import Report
+from logprobe.engine_local.scheduling.table import FROM_CACHE, StreamTable, float32_temperature
 from logprobe.engine_local.tree import PrefixTree
 
 _COPIED_NUMBERS = 2**22

@@ -71,7 +71,7 @@ def test_images_are_passed_on(kind, behind):
     assert fake.seen[-1][1]["messages"] == messages
 
 
-@pytest.mark.parametrize("noise", [0.2, 0.4])
+@pytest.mark.parametrize("noise", [0.3, 0.4])
 def test_noise_is_not_taken_for_distortion(noise, behind):
     client, _ = behind(OpenAi, noise=noise)
     for temperature in (0, 0.7):

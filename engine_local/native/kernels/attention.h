@@ -76,7 +76,8 @@ INLINE void score_tile(Softmax *m, int64_t query, int64_t from, int64_t to, cons
     for (int64_t first = from & -(STRIP * LANES); first < to; first += STRIP * LANES) {
         const float *keys = m->keys + first;
         vec sums[QUERY_TILE][STRIP];
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++) sums[r][v] = splat(0);
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < STRIP; v++)
+            sums[r][v] = splat(0);
         for (int64_t d = 0; d < size; d++, keys += KEY_BLOCK) {
             UNROLLED for (int r = 0; r < rows; r++) {
                 vec own = splat(queries[r * stride + d]);
@@ -95,7 +96,8 @@ INLINE void score_tile(Softmax *m, int64_t query, int64_t from, int64_t to, cons
 INLINE void find_peak(Softmax *m, const Attend *s, int64_t query, int64_t start) {
     float *row = m->weights[query];
     const int32_t distance = m->depths[query] - start;
-    for (int j = 0; s->softcap && j < KEY_BLOCK; j += LANES) store(row + j, soft_cap(load(row + j), s->softcap));
+    for (int j = 0; s->softcap && j < KEY_BLOCK; j += LANES)
+        store(row + j, soft_cap(load(row + j), s->softcap));
     if (distance < KEY_BLOCK - 1 || distance >= s->window) {
         UNROLLED for (int j = 0; j < KEY_BLOCK; j += LANES) {
             ivec seen = (uvec)(distance - j - lane_numbers()) < (uint32_t)s->window;

@@ -36,7 +36,8 @@ int64_t bfloat16_arithmetic(void) {
 // To the nearest, with ties to even.
 INLINE void store_bfloat16(uint16_t *to, vec value) {
     const uvec bits = (uvec)value, rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    *(half_vec *)to = __builtin_convertvector((uvec)choose(value == value, (vec)rounded, splat(NAN)) >> 16, half_vec);
+    *(half_vec *)to = __builtin_convertvector(
+        (uvec)choose(value == value, (vec)rounded, splat(NAN)) >> 16, half_vec);
 }
 
 // Adds the products of both halves of each word.
@@ -60,7 +61,8 @@ INLINE void pairs_tile(const Tile *t, const int rows) {
             fetch_ahead(ahead, 2 * sizeof(vec));
             UNROLLED for (int r = 0; r < rows; r++) {
                 const uvec pair = in[r * CHUNK / 2] + (uvec){0};
-                low[r] = add_pairs(low[r], pair, weights[0]), high[r] = add_pairs(high[r], pair, weights[1]);
+                low[r] = add_pairs(low[r], pair, weights[0]),
+                high[r] = add_pairs(high[r], pair, weights[1]);
             }
         }
     }

@@ -35,10 +35,12 @@ static void convolve_channels(const void *context, int64_t item, Worker *worker)
     const int64_t channels = s.source.size, past = s.width - 1;
     const int64_t first = item * CHANNELS_AT_A_TIME, end = least(channels, first + CHANNELS_AT_A_TIME);
     for (int64_t segment = 0; segment < batch->segments; segment++) {
-        const int64_t start = batch->token_starts[segment], count = batch->token_starts[segment + 1] - start;
+        const int64_t start = batch->token_starts[segment],
+                      count = batch->token_starts[segment + 1] - start;
         for (int64_t index = 0; index < count; index++) {
             const float *inputs[s.width];
-            for (int64_t j = 0; j <= past; j++) inputs[j] = input_at(&s, batch, segment, index - past + j);
+            for (int64_t j = 0; j <= past; j++)
+                inputs[j] = input_at(&s, batch, segment, index - past + j);
             float *out = row_of(batch, s.target, start + index);
             for (int64_t c = first, left = end - first; left > 0; c += LANES, left -= LANES) {
                 vec sum = s.bias ? load_some(s.bias + c, left, 0) : splat(0);
@@ -53,7 +55,8 @@ static void convolve_channels(const void *context, int64_t item, Worker *worker)
         float *after = snapshot_of(batch, batch->state_to[segment], s.snapshot_start);
         for (int64_t j = 0; after && j < past; j++) {
             const float *input = input_at(&s, batch, segment, count - past + j);
-            if (input) memcpy(after + j * channels + first, input + first, (end - first) * sizeof(float));
+            if (input)
+                memcpy(after + j * channels + first, input + first, (end - first) * sizeof(float));
             else memset(after + j * channels + first, 0, (end - first) * sizeof(float));
         }
     }

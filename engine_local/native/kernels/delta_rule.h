@@ -62,7 +62,8 @@ INLINE void pass_over(const float *from, float *to, int64_t rows, const int64_t 
             }
         }
     }
-    for (int half = 0; query && half < 2; half++) sums[0][half] = by_key[half], sums[1][half] = by_query[half];
+    for (int half = 0; query && half < 2; half++)
+        sums[0][half] = by_key[half], sums[1][half] = by_query[half];
 }
 
 INLINE void run_strip(const DeltaRule *s, const Batch *batch, int64_t head, int64_t column,

@@ -29,7 +29,8 @@ void choose_experts(const Experts *s, Batch *batch, int64_t token) {
         if (rank < s->chosen) choices[rank] = expert;
     }
     const float peak = logits[choices[0]];
-    for (int64_t rank = 0; rank < s->chosen; rank++) total += shares[rank] = expf(logits[choices[rank]] - peak);
+    for (int64_t rank = 0; rank < s->chosen; rank++)
+        total += shares[rank] = expf(logits[choices[rank]] - peak);
     if (!s->renormalizes) total = 0;
     for (int64_t expert = 0; expert < s->logits.size; expert++) {
         if (!s->renormalizes) total += expf(logits[expert] - peak);
@@ -40,7 +41,8 @@ void choose_experts(const Experts *s, Batch *batch, int64_t token) {
     }
 }
 
-static void multiply_by_expert(Product p, const Matrix *matrices, const int64_t *starts, int64_t experts) {
+static void multiply_by_expert(Product p, const Matrix *matrices, const int64_t *starts,
+                               int64_t experts) {
     Block blocks[experts + starts[experts] / most_block_rows(matrices)];
     int64_t count = 0;
     for (int64_t e = 0; e < experts; e++) {
@@ -61,7 +63,8 @@ void run_experts(const Experts *s, Batch *batch) {
     for (int64_t e = 0; e < experts; e++) next[e] = starts[e], starts[e + 1] += starts[e];
     for (int64_t token = 0; token < batch->tokens; token++) {
         const int32_t *choices = (int32_t *)row_of(batch, s->choices, token);
-        for (int64_t rank = 0; rank < chosen; rank++) order[next[choices[rank]]++] = token * chosen + rank;
+        for (int64_t rank = 0; rank < chosen; rank++)
+            order[next[choices[rank]]++] = token * chosen + rank;
     }
 
     float *inner = row_of(batch, s->inner, 0);
@@ -83,7 +86,8 @@ void sum_experts(const Experts *s, Batch *batch, int64_t token) {
     for (int64_t i = 0, left = s->target.size; left > 0; i += LANES, left -= LANES) {
         vec sum = splat(0);
         for (int64_t rank = 0; rank < chosen; rank++) {
-            sum = multiply_add(splat(shares[rank]), load_some(results + rank * stride + i, left, 0), sum);
+            sum = multiply_add(splat(shares[rank]), load_some(results + rank * stride + i, left, 0),
+                               sum);
         }
         store_some(out + i, left, s->adds ? sum + load_some(out + i, left, 0) : sum);
     }

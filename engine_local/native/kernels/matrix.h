@@ -59,7 +59,8 @@ typedef struct {
 
 INLINE void copy_to_column(char *panel, const char *row, int64_t start, int64_t stop, int64_t column,
                            const int bytes) {
-    for (int64_t i = start; i < stop; i++) memcpy(panel + (i * PAIR + column) * bytes, row + i * bytes, bytes);
+    for (int64_t i = start; i < stop; i++)
+        memcpy(panel + (i * PAIR + column) * bytes, row + i * bytes, bytes);
 }
 
 static void pack_panel(const void *context, int64_t item, Worker *worker) {

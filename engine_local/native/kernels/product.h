@@ -74,7 +74,8 @@ static int64_t cut_blocks(const Matrix *m, int64_t first, int64_t rows, Block *b
 
 // Copies a tile's rows into the order that it reads them in.
 static void gather_tile(const Product *p, const Matrix *m, int64_t first, int64_t rows, void *to) {
-    const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK), rounds = m->arithmetic != IN_FLOAT32;
+    const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK),
+                  rounds = m->arithmetic != IN_FLOAT32;
     for (int64_t r = 0; r < rows; r++) {
         const int64_t row = p->gathers ? quotient(p->gathers[first + r], p->share) : first + r;
         const float *from = p->source + row * p->source_stride;
@@ -132,7 +133,8 @@ static void multiply_stretch(const Product *p, const Block *block, ProductSpace 
         if (gathers) gather_tile(p, m, first, rows, own);
         for (int64_t r = 0; ends && r < rows; r++) {
             const float *target = target_of(p, first + r) + column;
-            __builtin_prefetch(target, 1, 2), __builtin_prefetch(target + outputs_per_panel(m) - 1, 1, 2);
+            __builtin_prefetch(target, 1, 2),
+                __builtin_prefetch(target + outputs_per_panel(m) - 1, 1, 2);
         }
         tile.rows = own + chunk * rows * CHUNK * sizeof(float);
         tile.sums = chunk || !ends ? space->sums[panel % GROUP_PANELS] + done : space->sums[0];
@@ -164,7 +166,8 @@ static void multiply_group(const void *context, int64_t item, Worker *worker) {
         for (int64_t panel = first; panel < end; panel++, gathers = 0) {
             const char *ahead = weights_at(m, panel + 1, chunk);
             if (panel + 1 == end) {
-                ahead = chunk + stretch < chunks ? weights_at(m, first, chunk + stretch) : weights_at(m, end, 0);
+                ahead = chunk + stretch < chunks ? weights_at(m, first, chunk + stretch)
+                                                 : weights_at(m, end, 0);
             }
             multiply_stretch(p, block, (ProductSpace *)worker->workspace, gathers, panel, chunk,
                              least(stretch, chunks - chunk), ahead);

@@ -26,14 +26,16 @@ INLINE vec peaks_of_run(const float *run, int64_t left) {
     if (left >= RUN) {
         UNROLLED for (int i = 0; i < RUN; i += LANES) peaks = larger(peaks, load(run + i));
     } else {
-        for (int i = 0; i < left; i += LANES) peaks = larger(peaks, load_some(run + i, left - i, -INFINITY));
+        for (int i = 0; i < left; i += LANES)
+            peaks = larger(peaks, load_some(run + i, left - i, -INFINITY));
     }
     return peaks;
 }
 
 static void log_softmax_of(const float *row, int64_t size, float *out) {
     vec peaks = splat(-INFINITY);
-    for (int64_t first = 0; first < size; first += RUN) peaks = larger(peaks, peaks_of_run(row + first, size - first));
+    for (int64_t first = 0; first < size; first += RUN)
+        peaks = larger(peaks, peaks_of_run(row + first, size - first));
     const float peak = max_of(peaks);
     double total = 0;  // in float32, the long tail would vanish beside the best token
     for (int64_t first = 0; first < size; first += RUN) {
@@ -80,7 +82,8 @@ static void log_softmax_row(const void *context, int64_t row, Worker *worker) {
 
 static void best_in_row(const void *context, int64_t row, Worker *worker) {
     const Reduction *r = context;
-    best_of(r->rows + row * r->size, r->size, r->k, r->best_ids + row * r->k, r->best_values + row * r->k);
+    best_of(r->rows + row * r->size, r->size, r->k, r->best_ids + row * r->k,
+            r->best_values + row * r->k);
 }
 
 static void rank_in_row(const void *context, int64_t item, Worker *worker) {
@@ -150,7 +153,9 @@ static void draw_from_row(const void *context, int64_t item, Worker *worker) {
     }
 }
 
-void log_softmax(int64_t threads, const Reduction *r) { run_loop(threads, r->count, log_softmax_row, r); }
+void log_softmax(int64_t threads, const Reduction *r) {
+    run_loop(threads, r->count, log_softmax_row, r);
+}
 void best(int64_t threads, const Reduction *r) { run_loop(threads, r->count, best_in_row, r); }
 void ranks(int64_t threads, const Reduction *r) { run_loop(threads, r->items, rank_in_row, r); }
 void summarize(int64_t threads, const Reduction *r) { run_loop(threads, r->count, summarize_row, r); }

@@ -37,7 +37,8 @@ void normalize(const Normalize *settings, Batch *batch, int64_t token) {
     const float *in = row_of(batch, s.source, token), *end = in + s.source.size;
     for (float *out = row_of(batch, s.target, token); in < end; in += s.size, out += s.size) {
         vec sum = splat(0), squares = splat(0);
-        for (int64_t i = 0; s.centers && i < s.size; i += LANES) sum += load_some(in + i, s.size - i, 0);
+        for (int64_t i = 0; s.centers && i < s.size; i += LANES)
+            sum += load_some(in + i, s.size - i, 0);
         const float mean = s.centers ? sum_of(sum) / s.size : 0;
         for (int64_t i = 0; i < s.size; i += LANES) {
             vec x = load_some(in + i, s.size - i, mean) - mean;
@@ -108,7 +109,8 @@ typedef struct {
 
 void check_finite(const CheckFinite *s, Batch *batch, int64_t token) {
     const float *row = row_of(batch, s->source, token);
-    if (!isfinite(dot(row, row, s->source.size))) __atomic_store_n(&batch->not_finite, 1, __ATOMIC_RELAXED);
+    if (!isfinite(dot(row, row, s->source.size)))
+        __atomic_store_n(&batch->not_finite, 1, __ATOMIC_RELAXED);
 }
 
 // What becomes of the target t, given the source s.

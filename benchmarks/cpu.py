@@ -13,11 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from limits import Limits, matrix_bytes, scoring_flops
-from transformers import AutoModelForCausalLM
+from limits import Limits, matrix_bytes, read_blocks, scoring_flops
 
 from logprobe.engine_local.budget import Budget
-from logprobe.engine_local.models.read import from_transformers
 from logprobe.engine_local.native.runner import CpuRunner
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -63,7 +61,7 @@ def main():
         return (clock() - start) / times
 
     for name in args.models:
-        model = from_transformers(AutoModelForCausalLM.from_pretrained(name))
+        model = read_blocks(name)
         flops, size = scoring_flops(model, TOKENS), matrix_bytes(model)
         for dtype in args.dtype:
             budget = Budget(2048, True, 2**30)

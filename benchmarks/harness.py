@@ -21,7 +21,7 @@ from time_server import run as time_server  # noqa: E402
 
 from support.server import serve  # noqa: E402
 
-__all__ = ["MODEL", "peer", "serve", "time_server", "workloads"]
+__all__ = ["MODEL", "paused_peer", "peer", "serve", "time_server", "workloads"]
 
 # So that a benchmark that is ended still stops its servers.
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -32,6 +32,27 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @contextmanager
 def peer(command):
     """Starts another server with `--host` and `--port` added, and yields its root URL."""
+    with _started(command) as (url, _):
+        yield url
+
+
+@contextmanager
+def paused_peer(command):
+    """Like `peer`, but it runs only inside `with turn() as url`, since an idle one may spin."""
+    with _started(command) as (url, process):
+
+        @contextmanager
+        def turn():
+            os.killpg(process.pid, signal.SIGCONT)
+            yield url
+            os.killpg(process.pid, signal.SIGSTOP)
+
+        os.killpg(process.pid, signal.SIGSTOP)
+        yield turn
+
+
+@contextmanager
+def _started(command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -47,9 +68,10 @@ def peer(command):
                     log.seek(0)
                     sys.exit(f"{words[0]} did not start:\n{log.read()[-3000:]}")
                 time.sleep(0.2)
-            yield url
+            yield url, process
         finally:
             if process.poll() is None:
+                os.killpg(process.pid, signal.SIGCONT)
                 os.killpg(process.pid, signal.SIGTERM)
 
 

@@ -7,6 +7,8 @@ from statistics import median
 import torch
 
 from logprobe.engine_local.models.ops import Attention, Experts, Linear
+from logprobe.engine_local.models.read import read_model
+from logprobe.engine_local.pytorch.weights import StoredModel
 
 
 class Limits:
@@ -35,6 +37,21 @@ class Limits:
             return self._clock() - start
 
         return median(once() for _ in range(times))
+
+
+def read_blocks(name):
+    """A model by name or folder, whose weights stay on disk."""
+    return read_model(StoredModel(name, device="cpu").checkpoint())
+
+
+def least_work(name, loads):
+    """Of the workloads that have a plain limit: FLOP for `perplexity`, bytes for `generate1`."""
+    model, work = read_blocks(name), {}
+    if load := loads.get("perplexity"):
+        work["perplexity"] = sum(scoring_flops(model, len(prompt)) for prompt in load.prompts)
+    if load := loads.get("generate1"):
+        work["generate1"] = matrix_bytes(model) * sum(body["max_tokens"] for body in load.bodies)
+    return work
 
 
 def scoring_flops(model, length):

@@ -58,9 +58,6 @@ def measure_on_ray(
     except RayError as error:
         reason = first_sentence(getattr(error, "cause", None) or error)
         raise ModelError(f"A replica failed, and the run cannot go on: {reason}") from error
-    finally:
-        for worker in workers:
-            ray.kill(worker)
 
 
 def _results(keys: list[T], call: Any) -> Iterator[tuple[T, Result | LogprobeError]]:

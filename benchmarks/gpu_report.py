@@ -40,13 +40,16 @@ def run_checks():
     """Each check's failure or None. They run side by side, since compiling takes most time."""
     from support.gpu_checks import FAMILIES, REAL_HEADS
 
-    checks = [(name, one) for name in ("check_repeatable", "check_rounding") for one in REAL_HEADS]
+    checks = [("check_rows", size) for size in (131, 151_936)]
+    checks += [(name, one) for name in ("check_repeatable", "check_rounding") for one in REAL_HEADS]
     checks += [("check_family", family) for family in FAMILIES]
-    checks += [("check_rows", size) for size in (131, 151_936)]
+    # So that asking for a GPU while importing does not spoil it for the forked processes.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "transformers.modeling_utils"])
     count = min(os.cpu_count(), _MOST_PROCESSES, torch.cuda.mem_get_info()[0] // _PROCESS_BYTES)
-    with ProcessPoolExecutor(max(count, 1), context) as pool:
+    # A process for each check, since a fault on the device fails all that follows it.
+    with ProcessPoolExecutor(max(count, 1), context, max_tasks_per_child=1) as pool:
         return dict(zip(checks, pool.map(run_check, *zip(*checks, strict=True)), strict=True))
 
 

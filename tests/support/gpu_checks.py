@@ -96,9 +96,10 @@ def check_engine(model, runner, length=300):
     """Scores and generates side by side, and continues from the cache."""
     ids, k = np.random.default_rng(1).integers(3, VOCAB, length + 9).tolist(), Readout(5)
     engine = Engine(runner)
+    ways = Sampling(seed=0), Sampling(temperature=0), Sampling(top_p=0.5, presence_penalty=1)
     for prompts in ([ids[:length], ids[: length - 2] + ids[-3:], ids[-1:]], [ids]):
         tasks = [
-            Task(ids=ids, max_tokens=4, sampling=Sampling(seed=i), logprobs=k, prompt_logprobs=k)
+            Task(ids=ids, max_tokens=4, sampling=ways[i], logprobs=k, prompt_logprobs=k)
             for i, ids in enumerate(prompts)
         ]
         for task, output in zip(tasks, engine.run(tasks), strict=True):

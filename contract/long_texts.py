@@ -56,7 +56,9 @@ def _next_cut(encode: Encode, text: str, start: int) -> tuple[int, int]:
     while found := _WORD_END.search(text, at, last):
         cut = found.start()
         before = encode(text[cut - _MARGIN : cut])
-        if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+        # The last token of a run such as "-----" depends on where the run starts.
+        settled = encode(text[cut - _MARGIN + 1 : cut])[-1:] == before[-1:]
+        if settled and encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
             return cut, len(before)
         at, step = cut + step, min(2 * step + 1, CHUNK)
     if len(text) > last:

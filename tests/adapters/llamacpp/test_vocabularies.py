@@ -91,6 +91,14 @@ def test_chunks_and_parts_give_the_ids_of_the_whole_text(real, monkeypatch):
     assert tokenizer.encode(text) == tokenizer.encode_parts(parts) == whole
 
 
+def test_a_long_rule_keeps_the_line_break_that_merges_with_its_end(real, monkeypatch):
+    _, tokenizer = real
+    text = "".join("-" * length + "\n\nNext " for length in range(400, 404))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr(long_texts, "CHUNK", 300)
+    assert tokenizer.encode(text) == whole
+
+
 def test_a_tag_that_qwen_has_as_a_word_is_no_end_token(real):
     name, tokenizer = real
     if name in ("llama-spm", "phi-3", "baichuan"):

@@ -66,6 +66,8 @@ def _from_table(text: str, gold: str | None) -> tuple[Label, ...]:
     except csv.Error as error:
         raise FileError(f"It has a stray quote, on or before line {reader.line_num}.") from error
     column = label_column(rows[0], gold) if len(rows) > 1 else None
+    if column and len(rows[0]) == 1 and matches("code", [column]) and column != gold:
+        column = None  # at the top of a single column, that word is a label like any other
     if len(rows) > 1 and max(map(len, rows)) > (len(rows[0]) if column else 1):
         raise FileError(f"{_HEAD_THEM}, and put quotes around a label that holds {delimiter!r}.")
     if column is None:

@@ -56,6 +56,13 @@ def test_a_labels_file_is_the_same_as_typed_labels(score, content):
     assert score("a.txt", None, "--labels-file", "labels").rows == typed != []
 
 
+@pytest.mark.parametrize("content", ["code\nprose\n", "code,wording\ncode,\nprose,\n"])
+def test_code_is_a_header_only_beside_another(score, content):
+    Path("l.csv").write_text(content)
+    typed = score("a.txt", "Hello", "--labels", "code,prose").rows
+    assert score("a.txt", None, "--labels-file", "l.csv").rows == typed != []
+
+
 def test_a_model_that_takes_only_text_is_pointed_to_no_chat(score):
     def load():
         backend = toy_backend()

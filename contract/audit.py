@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from logprobe.contract.admission import admit, size_of
-from logprobe.contract.backend import Backend
-from logprobe.contract.errors import ModelError
+from logprobe.contract.backend import Backend, Embeddings
+from logprobe.contract.errors import ModelError, UnsupportedError
 from logprobe.contract.events import Event, Finished, Generated, Started
 from logprobe.contract.jobs import ChatPrompt, Job, Readout, TokenPrompt, images_of
 from logprobe.contract.rows import Rows
@@ -43,6 +43,20 @@ async def audited(backend: Backend, jobs: Sequence[Job]) -> AsyncGenerator[Event
                 await asyncio.sleep(0)
             yield event
     audit.end()
+
+
+async def audited_embeddings(
+    backend: Backend, texts: Sequence[str], dimensions: int | None
+) -> Embeddings:
+    """What `backend.embed` gives, if that is one vector of the right size for each text."""
+    result = await backend.embed(texts, dimensions)
+    count, width = result.vectors.shape
+    if count != len(texts):
+        raise ModelError(f"The model gave {count} embeddings for {len(texts)} texts.")
+    if dimensions not in (None, width):
+        message = f"This model's embeddings have {width} dimensions, not {dimensions}."
+        raise UnsupportedError(message, param="dimensions", code="unsupported_value")
+    return result
 
 
 async def score_prompts(backend: Backend, jobs: Sequence[Job]) -> list[Scored]:

@@ -28,6 +28,7 @@ from logprobe.contract import (
 )
 from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.contract.special_tokens import text_prompt
 from logprobe.scoring.compare import WINDOW, Side, compare, name_of
 from logprobe.scoring.files.records import TEXT
 from logprobe.scoring.frames import Labels, as_frame, as_labels, measure_frame, rows_of, shown
@@ -36,7 +37,6 @@ from logprobe.scoring.labels.classification import (
     TRAILING_SPACE,
     Classification,
     prefix_caution,
-    text_prompt,
 )
 from logprobe.scoring.measures import Measurer, Row, measure_rows, wait_for
 from logprobe.scoring.perplexity import Perplexity, TextScore
@@ -139,7 +139,7 @@ class Scorer:
             raise RequestError("'candidates' must be a list of texts.", param="candidates")
         prompt: TextPrompt | ChatPrompt
         if isinstance(context, str):
-            prompt = text_prompt(self._backend, context, bos)
+            prompt = text_prompt(self._backend.tokenizer, context, bos)
             if context[-1:].isspace():
                 warnings.warn(TRAILING_SPACE, stacklevel=2)
             for caution in () if end else prefix_caution(texts):

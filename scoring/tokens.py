@@ -26,7 +26,7 @@ from logprobe.contract.audit import score_prompts
 from logprobe.contract.likelihood.replies import shared_length
 from logprobe.contract.long_texts import encode_in_chunks
 from logprobe.contract.rows import Floats
-from logprobe.contract.special_tokens import added_around, any_of
+from logprobe.contract.special_tokens import added_around, any_of, lead_ids, no_bos
 from logprobe.contract.threads import in_thread, stop_if_abandoned
 
 _WINDOWS_AT_ONCE = 4
@@ -69,17 +69,6 @@ async def tokenize(
     if context.rstrip(" ") and (before := await _encode(backend, context.rstrip(" "))):
         return replace(tokens, first=max(tokens.first, shared_length(before.own, tokens.own)))
     return tokens
-
-
-def lead_ids(tokenizer: Tokenizer) -> Sequence[int]:
-    """What a text's first token is conditioned on: the BOS, or else the end of another text."""
-    spellings = (tokenizer.special_tokens.get(role, "") for role in ("bos_token", "eos_token"))
-    known = [tokenizer.controls[each] for each in spellings if each in tokenizer.controls]
-    return tokenizer.prefix_ids or [token for token in known if token < len(tokenizer.pieces)][:1]
-
-
-def no_bos() -> UnsupportedError:
-    return UnsupportedError("This model names no BOS token to put first.", param="bos")
 
 
 def no_tokens() -> RequestError:

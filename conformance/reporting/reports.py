@@ -109,8 +109,8 @@ def rules_as_markdown(rules: Iterable[Rule]) -> str:
     rows = {}
     for id, rule in known.items():
         rest = id.partition(".")[2]
-        twins = [known.get(f"{route}.{rest}") for route in ("chat", "completions")]
-        shared = all(twin and twin.requirement == rule.requirement for twin in twins)
+        both = [known.get(f"{route}.{rest}") for route in ("chat", "completions")]
+        shared = all(one and one.requirement == rule.requirement for one in both)
         name = f"*.{rest}" if shared else id
         flag = " `--heavy`" * rule.heavy + " `--reference`" * (rule.source is Source.REFERENCE)
         cells = [f"`{name}`", rule.profile + flag, rule.level, rule.requirement, rule.source]

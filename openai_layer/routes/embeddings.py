@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field, Tag
 
-from logprobe.contract import Embeddings, ModelError, UnsupportedError
+from logprobe.contract import Embeddings, UnsupportedError
+from logprobe.contract.audit import audited_embeddings
 from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog, Model
 from logprobe.openai_layer.errors import json_response, renaming
@@ -72,13 +73,7 @@ async def _answer(body: EmbeddingRequest, model: Model) -> Response:
         raise UnsupportedError(f"The model '{model.name}' cannot embed texts.", param="model")
     texts = [body.input] if isinstance(body.input, str) else body.input
     with renaming({"prompt": "input"}):
-        result = await model.backend.embed(texts, body.dimensions)
-    count, width = result.vectors.shape
-    if count != len(texts):
-        raise ModelError(f"The model gave {count} embeddings for {len(texts)} texts.")
-    if body.dimensions not in (None, width):
-        message = f"This model's embeddings have {width} dimensions, not {body.dimensions}."
-        raise UnsupportedError(message, param="dimensions", code="unsupported_value")
+        result = await audited_embeddings(model.backend, texts, body.dimensions)
     return await in_thread(_render, result, body.encoding_format == "base64", model.name)
 
 

@@ -1,4 +1,8 @@
-"""Which encoding a file is in, and its lines as text."""
+"""Which encoding a file is in, and its lines as text.
+
+chardet is not used. Version 7 cannot be installed beside lm-eval, and it takes UTF-8 with one bad
+byte for Windows-1252. Version 6 and charset-normalizer misread short UTF-8 files.
+"""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ def _uses_of_quotes(lines: Iterable[str], layout: Layout) -> Iterator[str]:
     for number, line in enumerate(lines):
         cells = line.removesuffix("\n").split(layout.delimiter)
         fits = not one_column and len(cells) in (len(layout.columns), layout.width)
-        for cell in (cell for cell in cells if '"' in cell):
+        for cell in (cell.lstrip(" ") if layout.padded else cell for cell in cells if '"' in cell):
             if found := _QUOTED_CELL.fullmatch(cell):
                 in_header = number == 0 and layout.header
                 guards = '"' in found[1] or (one_column and re.search("[,;]", found[1]))

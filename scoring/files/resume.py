@@ -98,7 +98,11 @@ def saved_progress(output: Path, job: Mapping[str, Any], *, overwrite: bool) -> 
         raise FileError(f"{name} exists. {START_OVER}")
     begun, progress = _load(resume_path(output))
     asked = json.loads(json.dumps(job))
-    if changed := sorted(k for k in {*asked, *begun} if asked.get(k) != begun.get(k)):
+    changed = sorted(k for k in {*asked, *begun} if asked.get(k) != begun.get(k))
+    if changed == ["--quotes"]:  # version 0.1.0 read every table as "double", and saved nothing
+        flag = f"--quotes {begun.get('--quotes') or 'double'}"
+        raise FileError(f"{name} was begun with {flag}: give that to go on. {START_OVER}")
+    if changed:
         raise FileError(
             f"{name} was begun with another {quoted(changed[0])}, so it cannot be resumed. "
             + START_OVER

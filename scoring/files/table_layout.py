@@ -1,4 +1,8 @@
-"""Where a table's header is, and what separates its cells."""
+"""Where a table's header is, and what separates its cells.
+
+The two are found together, by the name of the wanted column. `csv.Sniffer` fails on a title above
+the header, and on a table of one column.
+"""
 
 from __future__ import annotations
 

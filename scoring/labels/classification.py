@@ -20,13 +20,12 @@ from logprobe.contract import (
 )
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
 from logprobe.contract.likelihood.seams import PlainPrompt
-from logprobe.contract.special_tokens import any_of
+from logprobe.contract.special_tokens import any_of, text_prompt
 from logprobe.scoring.errors import quoted
 from logprobe.scoring.files.records import TEXT
 from logprobe.scoring.labels.label import EXTRAS, Label, LabelFinder, choice, share_column
 from logprobe.scoring.measures import Measure, Result, Row, cell
 from logprobe.scoring.template import LABELS, columns_in, fill, split_instruction
-from logprobe.scoring.tokens import lead_ids, no_bos
 
 CHAT_TEMPLATE = "Which one of these labels fits the text? {labels}\n\nText: {text}"
 PLAIN_TEMPLATE = "Each text has one of these labels: {labels}\n\nText: {text}\nLabel:"
@@ -199,7 +198,7 @@ class Classification(Measure):
             parts += [(question, shown), ("{reply}", {"reply": reply})]
         parts.append((question, values))
         text = "".join(fill(*part) for part in parts)
-        prompt = text_prompt(backend, text, self.bos)
+        prompt = text_prompt(backend.tokenizer, text, self.bos)
         control = any_of(backend.tokenizer.controls if backend.tokenizer else ())
         if not (control.search(text) or control.search(values[LABELS])):
             return prompt
@@ -209,17 +208,6 @@ class Classification(Measure):
         )
         spans = tuple(found.span() for found in control.finditer(blanked))
         return PlainPrompt(prompt.text, prompt.add_special_tokens, controls=spans)
-
-
-def text_prompt(backend: Backend, text: str, bos: bool | None) -> TextPrompt:
-    """With `bos` None, the text gets a BOS if its tokenizer adds one."""
-    tokenizer = backend.tokenizer
-    if not bos or (tokenizer and tokenizer.prefix_ids):
-        return TextPrompt(text, add_special_tokens=bos is not False)
-    if tokenizer is None or not (lead := lead_ids(tokenizer)):
-        raise no_bos()
-    spelling = next(spelled for spelled, token in tokenizer.controls.items() if token == lead[0])
-    return TextPrompt(spelling + text.removeprefix(spelling))
 
 
 def prefix_caution(answers: Iterable[str]) -> Iterator[str]:

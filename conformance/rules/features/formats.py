@@ -56,8 +56,8 @@ def emoji(probe: Probe) -> None:
 )
 def keywords(probe: Probe) -> None:
     # Only `uniqueItems` makes this impossible, so a server that writes any value skipped it.
-    twins = {"type": "array", "items": {"enum": [1]}, "minItems": 2, "maxItems": 2}
-    fields = {"max_tokens": 24, "response_format": _holding(twins | {"uniqueItems": True})}
+    equal_items = {"type": "array", "items": {"enum": [1]}, "minItems": 2, "maxItems": 2}
+    fields = {"max_tokens": 24, "response_format": _holding(equal_items | {"uniqueItems": True})}
     exchange = probe.attempt(Route.CHAT, **fields)
     exchange.require_refusal("a schema that no value satisfies")
     if probe.strict:

@@ -19,6 +19,7 @@ ESCAPED = r"""id,text
         ("a.tsv", 'id\ttext\n1\t"Go."\n', ["--quotes", "none"], ['"Go."'], ""),
         ("a.tsv", 'id\ttext\n1\t"Say ""hi"""\n2\t"a\tb"\n', [], ['Say "hi"', "a\tb"], ""),
         ("a.tsv", '"id"\t"text"\n"1"\t"Go."\n', [], ["Go."], ""),
+        ("a.tsv", 'id\t text\n1\t "a b"\n', [], ["a b"], "--quotes none keeps"),
         ("a.csv", ESCAPED, [], ['She said "hi", then', "C:\\new\\", 'A "good" day'], "--quotes"),
         ("a.csv", 'id,text\n1,"C:\\dir\\"\n2,"a, b"\n', [], ["C:\\dir\\", "a, b"], ""),
     ],

@@ -116,6 +116,7 @@ def test_a_saved_resume_file_of_version_1_opens(saved, read_csv):
         ("in.csv", b"cat", b"dog", [], "another 'input'"),
         ("in.csv", b"", b"", ["--labels", "a,b"], "cannot be resumed"),
         ("in.csv", b"", b"", ["--dtype", "bfloat16"], "model options"),
+        ("in.csv", b"", b"", ["--quotes", "none"], "--quotes double: give that"),
         ("out.csv", b"Hello", b"Jello", [], "has changed"),
         ("out.csv.resume", b'"version": 1', b'"version": 2', [], "another version"),
         ("out.csv.resume", b'"rows": 2', b'"rows": "2"', [], "damaged"),

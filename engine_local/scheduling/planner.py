@@ -148,6 +148,8 @@ class Planner:
         if len(slots) <= chunk and runner.reuses_prefixes:
             return None
         decoding = (counts == 1) & (table.generated[seats] > 0)
+        # A stream that is seated again may lack one node, below a prompt that its leader computes.
+        decoding &= self._tree.ready[table.paths[table.base[seats] + starts - 1]]
         if (decoded := int(decoding.sum())) == len(slots):
             return None
         budget, prompting = max(chunk, budget - decoded), (counts > 0) & ~decoding

@@ -184,6 +184,24 @@ def test_a_failure_a_step_ahead_takes_down_its_own_request_alone():
     check(good, join_outputs(news[good_request]))
 
 
+@pytest.mark.parametrize("snapshots", [0, 8])
+def test_choices_that_resume_after_one_token_wait_for_their_evicted_prompt(snapshots):
+    engine = Engine(runner := HashRunner(snapshots=snapshots, slots=128, step_tokens=16))
+    prompt, options = tokens(60, 0), {"max_tokens": 3, "logprobs": Readout(2)}
+    tasks = [Task(ids=prompt, sampling=Sampling(seed=seed), **options) for seed in range(4)]
+    request, news = engine.add(tasks), []
+    while not news:
+        news = engine.step()
+    engine.pause(request, True)
+    served(engine, [Task(ids=tokens(127, 1), max_tokens=1)])
+    engine.pause(request, False)
+    while engine.busy:
+        news += engine.step()
+    for index, task in enumerate(tasks):
+        check(task, join_outputs([output for _, output in news if output.task == index]))
+    assert not runner.faults
+
+
 def test_a_lone_prompt_on_a_gpu_takes_one_step():
     engine = Engine(runner := HashRunner(step_tokens=4096))
     runner.arrays.on_host = False

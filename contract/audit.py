@@ -11,13 +11,15 @@ import numpy as np
 
 from logprobe.contract.admission import admit, size_of
 from logprobe.contract.backend import Backend, Embeddings
+from logprobe.contract.capabilities import Capabilities
 from logprobe.contract.errors import ModelError, UnsupportedError
 from logprobe.contract.events import Event, Finished, Generated, Started
 from logprobe.contract.jobs import ChatPrompt, Job, Readout, TokenPrompt, images_of
-from logprobe.contract.rows import Rows
+from logprobe.contract.rows import ZERO_PROBABILITY, Floats, Rows
 from logprobe.contract.threads import in_thread_if_large
 
-_ROUNDING = np.float32(1e-4)
+_LARGEST = float(np.finfo(np.float32).max)
+_ROUNDING = 1e-4
 """How far above 0 rounding can put the logprob of a token that is certain."""
 _EVENTS_A_TURN = 64
 """A backend may have thousands of events ready, and other requests must get the loop meanwhile."""
@@ -34,7 +36,7 @@ class Scored:
 
 async def audited(backend: Backend, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
     """The events of `backend.run`, up to the first fault, which raises `ModelError`."""
-    audit = _Audit(jobs, token_ids=backend.capabilities.token_ids)
+    audit = _Audit(jobs, backend.capabilities)
     async with aclosing(backend.run(jobs)) as events:
         seen = 0
         async for event in events:
@@ -76,9 +78,10 @@ async def score_admitted(backend: Backend, jobs: Sequence[Job]) -> list[Scored]:
 class _Audit:
     """Sees each event of one request, in order."""
 
-    def __init__(self, jobs: Sequence[Job], *, token_ids: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], capabilities: Capabilities) -> None:
         self._jobs = jobs
-        self._token_ids = token_ids
+        self._token_ids = capabilities.token_ids
+        self._vocab_size = capabilities.vocab_size
         self._waiting = set(range(len(jobs)))
         self._tokens: dict[int, int] = {}
         """For each running job, how many tokens it has sent."""
@@ -93,6 +96,8 @@ class _Audit:
             self._waiting.remove(event.job)
             self._tokens[event.job] = 0
             _check_prompt(event, job, self._token_ids)
+            if job.prompt_logprobs and job.prompt_logprobs.needs_whole_rows:
+                _check_whole_rows(_due_rows(event, job), job.prompt_logprobs, self._vocab_size)
         elif isinstance(event, Generated):
             self._tokens[event.job] += len(event.ids)
             if event.text:
@@ -103,6 +108,8 @@ class _Audit:
                 self._calling.add(event.job)
             _require(event.part != "tool_call" or event.job in self._calling, "a call of no tool")
             _check_tokens(event, job)
+            if job.logprobs and job.logprobs.needs_whole_rows and event.rows is not None:
+                _check_whole_rows(event.rows, job.logprobs, self._vocab_size)
         else:
             self._check_count(event, job, self._tokens.pop(event.job))
 
@@ -158,7 +165,7 @@ def _check_rows(rows: Rows | None, ids: Sequence[int], readout: Readout) -> None
     _require(rows.ids.tolist() == list(ids), "scores that belong to other tokens")
     width = len(readout.logprob_token_ids) or readout.k
     _require(rows.top_ids.shape[1] == width, "another number of alternatives than was asked for")
-    most = np.finfo(np.float32).max if readout.logprobs_mode == "raw_logits" else _ROUNDING
+    most = _highest(readout)
     for values in (rows.logprobs, rows.top_logprobs) if width else (rows.logprobs,):
         # Counting is the cheapest reduction of a small array, and a NaN fails the comparison.
         _require(np.count_nonzero(values <= most) == values.size, "a score that is no logprob")
@@ -169,6 +176,35 @@ def _check_rows(rows: Rows | None, ids: Sequence[int], readout: Readout) -> None
         twice = rows.top_ids == rows.ids[:, None]
         differs = rows.top_logprobs != rows.logprobs[:, None]
         _require(not np.count_nonzero(twice & differs), "two values for one token")
+
+
+def _check_whole_rows(rows: Rows, readout: Readout, vocab_size: int | None) -> None:
+    if not (count := len(rows)):
+        return
+
+    def checked(values: Floats | None, shape: tuple[int | None, ...], *bounds: float) -> Floats:
+        _require(values is not None and values.shape == shape, "other arrays than were asked for")
+        assert values is not None
+        # A NaN comes through both reductions, and fails the comparison.
+        within = not values.size or bounds[0] <= values.min() <= values.max() <= bounds[1]
+        _require(within, "a score that is no logprob")
+        return values
+
+    bounds = ZERO_PROBABILITY, _highest(readout)
+    if readout.entropy:
+        checked(rows.entropy, (count,), 0, _LARGEST)
+    if readout.whole_rows:
+        whole = checked(rows.whole_rows, (count, vocab_size), *bounds)
+        same = whole[np.arange(count), rows.ids] == rows.logprobs
+        _require(bool(same.all()), "two values for one token")
+    if readout.named is not None:
+        named = checked(rows.named_logprobs, (count, readout.named.ids.shape[-1]), *bounds)
+        differs = (readout.named.ids == rows.ids[:, None]) & (named != rows.logprobs[:, None])
+        _require(not differs.any(), "two values for one token")
+
+
+def _highest(readout: Readout) -> float:
+    return _LARGEST if readout.logprobs_mode == "raw_logits" else _ROUNDING
 
 
 def _require(holds: bool, fault: str) -> None:

@@ -30,6 +30,8 @@ class Capabilities:
     prompt_alternatives: bool = True
     """A prompt's rows can list other tokens than the prompt's own."""
     logprob_token_ids: bool = True
+    whole_rows: bool = False
+    """A readout can ask for whole rows, for their entropy, and for `named` ids beside the top k."""
     logprobs_modes: frozenset[Mode] = frozenset(get_args(Mode))
     sampling: frozenset[str] = frozenset(field.name for field in fields(Sampling))
     """The fields of `Sampling` that are honoured."""
@@ -63,10 +65,13 @@ class Capabilities:
         self.check_ids(job.sampling.stop_token_ids, "stop_token_ids")
         if job.logprobs is not None:
             self._check_readout(job.logprobs, "logprobs")
+            self._check_whole_rows(job.logprobs, None)
         if job.prompt_logprobs is not None:
             if not self.prompt_logprobs:
                 raise UnsupportedError("This model cannot score a prompt.", param="prompt_logprobs")
             self._check_readout(job.prompt_logprobs, "prompt_logprobs")
+            known = len(job.prompt.ids) if isinstance(job.prompt, TokenPrompt) else None
+            self._check_whole_rows(job.prompt_logprobs, known and known - job.score_from)
 
     def check_ids(self, ids: Iterable[int], param: str) -> None:
         """Raises a `RequestError` for `param` if one of `ids` is outside the vocabulary."""
@@ -147,6 +152,17 @@ class Capabilities:
                 param=param,
                 code="integer_above_max_value",
             )
+
+    def _check_whole_rows(self, readout: Readout, rows: int | None) -> None:
+        """`rows` is how many there will be, where that is known."""
+        if readout.needs_whole_rows and not self.whole_rows:
+            raise _unsupported("whole_rows")
+        if readout.named is None:
+            return
+        ids = readout.named.ids
+        if ids.ndim != 1 and ids.shape[:-1] != (rows,):
+            raise RequestError("Name ids for each scored token of a prompt of ids.", param="named")
+        self.check_ids((int(ids.min(initial=0)), int(ids.max(initial=0))), "named")
 
 
 def _unsupported(param: str) -> UnsupportedError:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from logprobe.contract.rows import Ints
 from logprobe.contract.shapes import Format, Tool, ToolCall, ToolChoice
 
 Mode = Literal["raw_logprobs", "scaled_logprobs", "processed_logprobs", "raw_logits"]
@@ -120,16 +121,35 @@ class Sampling:
     seed: int | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class NamedIds:
+    """Tokens to report in the order given: [m] for every row, or [n, m] for each in turn.
+
+    The second form is for a prompt of ids, whose rows count from `score_from`.
+    """
+
+    ids: Ints
+
+
 @dataclass(frozen=True)
 class Readout:
     """What to report of each row, beside the actual token.
 
     That is the `k` likeliest tokens or, where there are any, `logprob_token_ids` in their place.
+    The last three fields add to that, on a backend whose capabilities have `whole_rows`. The
+    entropy of `raw_logits` is that of their softmax.
     """
 
     k: int = 0
     logprob_token_ids: tuple[int, ...] = ()
     logprobs_mode: Mode = "raw_logprobs"
+    whole_rows: bool = False
+    entropy: bool = False
+    named: NamedIds | None = None
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.whole_rows or self.entropy or self.named is not None
 
 
 @dataclass(frozen=True, kw_only=True)

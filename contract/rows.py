@@ -22,7 +22,9 @@ class Rows:
     """For each of n positions, the actual token and k alternatives.
 
     `ids`, `logprobs` and `ranks` are [n]; the `top_` arrays are [n, k], best first. Ranks start
-    at 1, and 0 means that the backend does not know.
+    at 1, and 0 means that the backend does not know. The last three are None unless the readout
+    asked for them: `whole_rows` is [n, vocab] in the order of the ids, `entropy` is [n] in nats,
+    and `named_logprobs` is [n, m], for the ids of its `named`.
     """
 
     ids: Ints
@@ -31,6 +33,9 @@ class Rows:
     top_ids: Ints
     top_logprobs: Floats
     top_ranks: Ints
+    whole_rows: Floats | None = None
+    entropy: Floats | None = None
+    named_logprobs: Floats | None = None
 
     def __post_init__(self) -> None:
         # Every backend's numbers pass through here, so none can ship a NaN or a ragged row.
@@ -46,16 +51,7 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, which: slice | Ints) -> Rows:
-        return _checked_already(
-            {
-                "ids": self.ids[which],
-                "logprobs": self.logprobs[which],
-                "ranks": self.ranks[which],
-                "top_ids": self.top_ids[which],
-                "top_logprobs": self.top_logprobs[which],
-                "top_ranks": self.top_ranks[which],
-            }
-        )
+        return _checked_already({name: column[which] for name, column in columns_of(self).items()})
 
     @staticmethod
     def join(parts: Sequence[Rows]) -> Rows:
@@ -65,9 +61,15 @@ class Rows:
         if not parts:
             ints, floats = np.empty(0, np.int64), np.empty(0, np.float32)
             return Rows(ints, floats, ints, ints[:, None], floats[:, None], ints[:, None])
+        names = columns_of(parts[0])
         return _checked_already(
-            {name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
+            {name: np.concatenate([vars(part)[name] for part in parts]) for name in names}
         )
+
+
+def columns_of(rows: Rows) -> dict[str, Ints | Floats]:
+    """The arrays that `rows` has, by name."""
+    return {name: column for name, column in vars(rows).items() if column is not None}
 
 
 def _checked_already(columns: dict[str, Ints | Floats]) -> Rows:

@@ -40,6 +40,7 @@ class Engine:
             vocab_size=runner.vocab_size,
             images=runner.takes_images,
             token_masks=True,
+            whole_rows=True,
             runner=runner.name,
             runner_note=runner.note,
             repeatable=runner.repeatable,

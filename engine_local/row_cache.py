@@ -27,7 +27,7 @@ class RowCache:
     def serves(self, readout: Readout) -> bool:
         return (
             readout.logprobs_mode == "raw_logprobs"
-            and not readout.logprob_token_ids
+            and not (readout.logprob_token_ids or readout.needs_whole_rows)
             and readout.k <= self.width
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe.contract import Output, Rows
-from logprobe.contract.rows import Ints
+from logprobe.contract.rows import Ints, columns_of
 from logprobe.engine_local.ragged import spread
 from logprobe.engine_local.reading.reader import StepReader
 from logprobe.engine_local.scheduling.scheduler import Scheduler
@@ -162,7 +162,7 @@ def _append(table: StreamTable, tree: PrefixTree, seats: Ints, tokens: Ints) -> 
 
 def _singly(rows: Rows) -> NDArray[np.object_]:
     """Each row as `Rows` of its own."""
-    columns, singles = vars(rows), [_new(Rows) for _ in range(len(rows))]
+    columns, singles = columns_of(rows), [_new(Rows) for _ in range(len(rows))]
     views = zip(*(column[:, None] for column in columns.values()), strict=True)
     for single, parts in zip(singles, views, strict=True):
         single.__dict__.update(zip(columns, parts, strict=False))

@@ -158,10 +158,12 @@ class StepReader:
 
     def _prepare_scores(self, items: Ints, rows: Ints) -> _Use:
         """A prompt is never sampled, so its processed rows are its raw ones."""
-        scoring = self.plan.scoring
-        report: Report = self._table.stream[self.plan.seats[scoring.owners[items[0]]]].prompt_report
+        scoring, table = self.plan.scoring, self._table
+        seats = self.plan.seats[scoring.owners[items]]
+        report: Report = table.stream[seats[0]].prompt_report
         temperatures = np.full(len(rows), float32_temperature(report.temperature), np.float32)
-        reduction = Reduction(self._arrays, report.readout, rows, temperatures)
+        places = scoring.positions[items] - table.first_row[seats]
+        reduction = Reduction(self._arrays, report.readout, rows, temperatures, places)
         ids = self._arrays.put(scoring.ids[items])
 
         def keep(found: _Found) -> None:

@@ -235,6 +235,8 @@ class ModelCapabilities(Reply):
     prompt_logprobs: bool
     prompt_alternatives: bool
     logprob_token_ids: bool
+    whole_rows: bool
+    """Whole rows, their entropy and ids named by position cost no sort."""
     logprobs_modes: list[Mode]
     sampling: list[str]
     floor_is_unmeasured: bool

@@ -36,6 +36,7 @@ NOT_JUDGED = {
     "Nothing outside the server shows it.": ["* *cache_write_tokens *", "* *floor_is_unmeasured *"],
     "A tokenizer's own limit need not be the server's.": ["* model_max_length *"],
     "A promise that need not be made.": ["models capabilities.repeatable *"],
+    "It tells how fast /v1/logprobs is, and not what it gives.": ["* capabilities.whole_rows *"],
     "The feature's rules find out by asking, and do not read the card.": [
         f"models capabilities.{field} *"
         for field in (

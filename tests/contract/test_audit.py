@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from logprobe.cli import score
 from logprobe.cli.main import app
-from logprobe.contract import Backend, Finished, ModelError
+from logprobe.contract import Backend, Finished, Job, ModelError, NamedIds, Readout, TokenPrompt
+from logprobe.contract.audit import score_prompts
 from logprobe.scoring import Scorer
 from support.toy import toy_backend
 from support.wire import CHAT, COMPLETIONS, HELLO, Client
@@ -76,6 +77,21 @@ def test_the_scorer_and_its_command(toy, fault, tmp_path, monkeypatch):
     for flags in ([], ["--labels", "de,fg"]):
         result = CliRunner().invoke(app, ["score", "toy", str(path), *flags])
         assert result.exit_code == 3 and "backend sent" in result.output
+
+
+@pytest.mark.parametrize("name", ["whole_rows", "entropy", "named_logprobs"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda _: None, lambda a: a[:-1], lambda a: a * np.nan, lambda a: a - 9],
+    ids=["missing", "short", "NaN", "moved"],
+)
+def test_whole_rows_are_audited(toy, name, change):
+    readout = Readout(whole_rows=True, entropy=True, named=NamedIds(np.array([[98], [99]])))
+    job = Job(prompt=TokenPrompt((97, 98, 99)), max_tokens=0, prompt_logprobs=readout)
+    asyncio.run(score_prompts(toy, [job]))
+    faulty = Faulty(toy, lambda rows: replace(rows, **{name: change(getattr(rows, name))}))
+    with pytest.raises(ModelError, match="backend sent"):
+        asyncio.run(score_prompts(faulty, [job]))
 
 
 def test_logits_may_be_positive(toy):

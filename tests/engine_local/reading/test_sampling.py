@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from logprobe.contract import ZERO_PROBABILITY, Readout, Sampling, Task
+from logprobe.contract import ZERO_PROBABILITY, NamedIds, Readout, Sampling, Task
 from logprobe.engine_local import Engine, FunctionRunner
 from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.native.arrays import NativeArrays
@@ -87,6 +87,24 @@ def test_a_mode_is_untouched_by_the_rest_of_the_sampler(run, mode, expected):
     close(output.rows.logprobs, expected[[7]])
     close(output.prompt_rows.logprobs, expected[[9]])
     close(output.rows.top_logprobs[0], expected[ORDER[:4]])
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "scaled_logprobs", "raw_logits"])
+def test_whole_rows_their_entropy_and_ids_named_by_position(run, mode):
+    logits = np.where(np.arange(SIZE) == 5, -np.inf, LOGITS).astype(np.float32)
+    logprobs = log_softmax(logits / (2 if mode == "scaled_logprobs" else 1)).clip(ZERO_PROBABILITY)
+    expected = logits.clip(ZERO_PROBABILITY) if mode == "raw_logits" else logprobs
+    named = np.array([[5, 9, 9], [SIZE - 1, 0, 4]])
+    readout = Readout(2, (), mode, whole_rows=True, entropy=True, named=NamedIds(named))
+    task = {"sampling": Sampling(temperature=2), "prompt_logprobs": readout, "score_from": 2}
+    rows = run(logits, (0, 1, 9, 4), **task).prompt_rows
+    close(rows.whole_rows, [expected] * 2)
+    close(rows.named_logprobs, expected[named])
+    close(rows.entropy, [-np.exp(logprobs) @ logprobs] * 2)
+    assert rows.top_ids.tolist() == [ORDER[:2]] * 2
+    readout = Readout(2, (), mode, named=NamedIds(named[1]))
+    rows = run(logits, max_tokens=2, sampling=task["sampling"], logprobs=readout).rows
+    close(rows.named_logprobs, [expected[named[1]]] * 2)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from logprobe.contract import Grammar, Readout, Sampling, Task
+from logprobe.contract import Grammar, NamedIds, Readout, Sampling, Task
 from logprobe.engine_local import Engine
 from logprobe.engine_local.noise import gumbel
 from logprobe.engine_local.pytorch.arrays import TorchArrays
@@ -70,6 +70,8 @@ class Even(Grammar):
 )
 def test_a_step_makes_two_transfers(mode):
     readouts = [Readout(5, (), mode), Readout(30, (), mode), Readout(0, (4, 7), mode)]
+    named = NamedIds(np.array([[1, 2], [3, 4]]))
+    whole = Readout(1, (), mode, whole_rows=True, entropy=True, named=named)
     tasks = [
         Task(
             ids=[number, 2, 3 + place],
@@ -77,7 +79,7 @@ def test_a_step_makes_two_transfers(mode):
             sampling=Sampling(seed=1, **options),
             end_ids=frozenset([1] if options.get("min_tokens") else []),
             logprobs=readout,
-            prompt_logprobs=readout,
+            prompt_logprobs=whole if grammar else readout,
             grammar=grammar,
         )
         for number, options in enumerate(SETTINGS)

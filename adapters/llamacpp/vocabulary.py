@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import re
+import string
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,8 +25,11 @@ _log = logging.getLogger("logprobe")
 LONGEST_RUN = 10_000
 """llama.cpp splits most vocabularies' text with `std::regex`, which recurses for each character
 of a match. About 26,000 overflow a stack of 8 MB, which ends the process."""
-_RUNS = (r"[^\s.,!?\u3001\u3002\uff0c]", r"[\W_]")
-_LONG_RUN = re.compile("|".join(f"(?<!{run}){run}{{{LONGEST_RUN + 1}}}" for run in _RUNS))
+_BREAKS, _SIGNS = r"\s.,!?\u3001\u3002\uff0c", re.escape(string.punctuation)
+_RUNS_OF_ONE_KIND = (f"[^{_BREAKS}{_SIGNS}0-9]", f"[^{_BREAKS}{_SIGNS}A-Za-z]", r"[\W_]")
+_MIXED_RUNS = (f"[^{_BREAKS}]", r"[\W_]")
+_MIXED_TOKEN = re.compile(rb" ?[A-Za-z]+[-/_=0-9]+")
+"""Most splitters end a word at a digit or a sign. Only the others, as BLOOM's, make such tokens."""
 _GUESSED = ("</s>", "<eos>", "<EOT>", "<PRE>", "<SUF>", "<MID>", "<PAD>", "<REPO>", "[PAD]")
 """llama.cpp makes a control token of each, even where it is an ordinary word of the vocabulary."""
 _SPACES = " \t\n\v\f\r"
@@ -45,7 +49,9 @@ class LlamaCppTokenizer(TemplateTokenizer):
             raise LoadError("The model's vocabulary cannot spell a text.")
         self.prefix_ids, self.suffix_ids = added
         self._adds_space = self.pieces[sample[0]].startswith(b" ")
-        self._recurses = recurses
+        runs = _MIXED_RUNS if any(map(_MIXED_TOKEN.fullmatch, self.pieces)) else _RUNS_OF_ONE_KIND
+        too_long = "|".join(f"(?<!{run}){run}{{{LONGEST_RUN + 1}}}" for run in runs)
+        self._long_run = re.compile(too_long) if recurses else None
         # Some vocabularies add their space to a whole text alone, and not after a control token.
         control = next(iter(self.controls), "")
         self._restarts = self._tokenize([control + _SAMPLE])[bool(control) :] == sample
@@ -100,7 +106,7 @@ class LlamaCppTokenizer(TemplateTokenizer):
         return ids
 
     def _encode_chunk(self, text: str, *, parse_special: bool) -> list[int]:
-        if self._recurses and _LONG_RUN.search(text):
+        if self._long_run and self._long_run.search(text):
             raise RequestError(
                 f"The text has a run of over {LONGEST_RUN:,} letters, signs or spaces without a "
                 "break, which llama.cpp cannot tokenise.",

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from base64 import b64encode
 from contextlib import contextmanager
 
 import numpy as np
@@ -166,6 +167,19 @@ def test_a_long_run_is_refused_and_the_longest_allowed_is_survived(harmony, unit
     longest = unit * (LONGEST_RUN // len(unit))
     assert tokenizer.decode(tokenizer.encode(longest)) == longest
     assert client.refusal(COMPLETIONS, prompt=unit * 30_000)[:2] == (400, "prompt")
+
+
+def test_base64_is_no_long_run(harmony):
+    tokenizer, _ = harmony
+    text = b64encode(random.Random(0).randbytes(45_000)).decode()
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_letters_and_digits_are_one_run_where_the_splitter_keeps_them_together(tmp_path):
+    tokens = dict.fromkeys(["x86"], TokenType.NORMAL) | dict.fromkeys(HARMONY, TokenType.CONTROL)
+    gguf_files.write_byte_level(file := tmp_path / "bloom.gguf", "bloom", tokens, "{{ messages }}")
+    with loaded(file, remote=False) as (tokenizer, _), pytest.raises(RequestError, match="a break"):
+        tokenizer.encode("a1" * LONGEST_RUN)
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -16,8 +16,10 @@ from logprobe.adapters.remote.embeddings import EmbeddingProxy
 from logprobe.adapters.remote.failures import cut_off, from_reply, reading
 from logprobe.adapters.remote.identity import Choices, model_cards, pick_model
 from logprobe.adapters.remote.merge import Places, merge
+from logprobe.adapters.remote.rows import check_ids
 from logprobe.adapters.remote.traits import ALL_SAMPLING
 from logprobe.adapters.remote.upstream import CONNECTIONS, Json, Upstream
+from logprobe.adapters.text.prompts import PromptEncoder
 from logprobe.contract import (
     Backend,
     Capabilities,
@@ -34,6 +36,8 @@ from logprobe.contract import (
     UnsupportedError,
 )
 from logprobe.contract.backend import Embeddings
+from logprobe.contract.likelihood.replies import unplaceable
+from logprobe.contract.threads import in_thread
 
 _CARRIED = (
     *("context_length", "vocab_size", "max_logprobs", "chat", "completions", "images"),
@@ -62,6 +66,7 @@ class LogprobeProxy(Backend):
         cards = model_cards(upstream)
         self.name = pick_model(list(cards), choices.model)
         self.tokenizer = LogprobeTokenizer(upstream, self.name)
+        self._encoder = PromptEncoder(self.tokenizer)
         told = cards[self.name]["capabilities"]
         carried: Json = {
             name: frozenset(value) if isinstance(value, list) else value
@@ -84,9 +89,11 @@ class LogprobeProxy(Backend):
         body = {"model": self.name, **_prompt_fields(Job(prompt=prompt))}
         body.pop("tool_choice", None)
         with reading():
-            return list(
-                (await self._upstream.call(f"{self._upstream.root}/tokenize", body))["tokens"]
-            )
+            reply = await self._upstream.call(f"{self._upstream.root}/tokenize", body)
+            check_ids(ids := list(reply["tokens"]), len(self.tokenizer.pieces))
+        if isinstance(prompt, ChatPrompt) and prompt.skip_reasoning:
+            return await in_thread(self._past_reasoning, prompt, ids)
+        return ids
 
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         embed = self._embedder.embed if self._embedder else super().embed
@@ -96,12 +103,26 @@ class LogprobeProxy(Backend):
         await self._upstream.release()
         self._upstream.close()
 
+    def _past_reasoning(self, prompt: ChatPrompt, ids: list[int]) -> list[int]:
+        """No field asks the upstream to skip reasoning, so such a prompt is written here.
+
+        `ids` are the upstream's without the skip, which shows whether both write a chat alike.
+        """
+        text = b"".join(self.tokenizer.pieces[token] for token in ids).decode(errors="replace")
+        if not (prompt.add_generation_prompt and self._encoder.style.up_to_answer(text)):
+            return ids
+        if self._encoder.encode(replace(prompt, skip_reasoning=False)).ids != ids:
+            raise unplaceable()
+        return self._encoder.encode(prompt).ids
+
     async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
         chat, context = isinstance(job.prompt, ChatPrompt), self.capabilities.context_length
         if job.max_tokens is None and context and not chat:  # that route's own default is 16
             job = replace(job, max_tokens=max(1, context - len(await self.tokenize(job.prompt))))
         url = f"{self._upstream.api}/{'chat/' * chat}completions"
-        reader, begun, reason, usage = StreamReader(index, job, self.tokenizer), False, None, None
+        ends = self.tokenizer.end_ids.union(self._encoder.style.end_ids if chat else ())
+        reader = StreamReader(index, job, self.tokenizer.pieces, ends)
+        begun, reason, usage = False, None, None
         chunks = self._upstream.stream(url, {"model": self.name, **_body(job)})
         async with self._places.one(), aclosing(chunks):
             with reading():

@@ -19,7 +19,6 @@ from logprobe.contract import (
     Rows,
     Started,
     TextPrompt,
-    Tokenizer,
     TokenPrompt,
 )
 
@@ -30,9 +29,9 @@ Cell = tuple[int, float, int]
 class StreamReader:
     """Reads the chunks of one job, in which tokens are spelled as their ids."""
 
-    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
-        self._index, self._job, self._pieces = index, job, tokenizer.pieces
-        own_ends = frozenset() if job.sampling.ignore_eos else tokenizer.end_ids
+    def __init__(self, index: int, job: Job, pieces: Sequence[bytes], ends: frozenset[int]) -> None:
+        self._index, self._job, self._pieces = index, job, pieces
+        own_ends = frozenset() if job.sampling.ignore_eos else ends
         self._ends = own_ends.union(job.sampling.stop_token_ids)
         self._calls, self._text, self._count = Calls(), ReplyText(job.stop), 0
         self._origin = 0

@@ -1,16 +1,20 @@
 """logprobe in front of logprobe answers as the one behind does."""
 
+import asyncio
 import io
 from base64 import b64encode
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 
 import pytest
 from PIL import Image
 
-from logprobe.adapters import load_backend
+from logprobe.adapters import TokenBackend, load_backend
 from logprobe.conformance.wire.hosting import hosted
+from logprobe.contract import ChatPrompt, Generated, Job, Message
+from logprobe.contract.likelihood.replies import open_replies
 from logprobe.openai_layer import create_app
 from logprobe.scoring import Scorer
+from support.chat_families import Actor, FamilyTokenizer, family
 from support.schemas import json_schema
 from support.speakers import CITY, TOOLS, speaker, tagged
 from support.toy import END, ToyTokenizer, toy_backend, toy_logprobs
@@ -19,6 +23,7 @@ from support.wire import CHAT, COMPLETIONS, HELLO, Client, error_of
 
 SCORED = {"messages": HELLO, "logprobs": True, "top_logprobs": 3, "max_tokens": 12, "seed": 5}
 ECHOED = {"prompt": "Hello 🦊 é", "echo": True, "logprobs": 2, "max_tokens": 9, "seed": 5}
+QUESTION = ChatPrompt(messages=(Message("user", "Rain?"),))
 
 
 @contextmanager
@@ -92,6 +97,42 @@ def test_tools_and_reasoning_keep_their_entries():
         assert_alike(clients, CHAT, body | {"response_format": json_schema(CITY)})
     assert len(choice["message"]["tool_calls"]) == 2
     assert {entry["part"] for entry in choice["logprobs"]["content"]} >= {"reasoning", "tool_call"}
+
+
+def ask_both(backend, ask):
+    """What `ask` gives for the backend itself, and for a proxy in front of it."""
+
+    async def ask_and_close(proxy):
+        async with aclosing(proxy):
+            return await ask(proxy)
+
+    with hosted(create_app({"toy": backend})) as url:
+        return asyncio.run(ask(backend)), asyncio.run(ask_and_close(load_backend(url)))
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"])
+def test_a_candidate_is_scored_after_the_same_closed_reasoning(name):
+    async def ask(backend):
+        async def encode(prompt):
+            return tuple(await backend.tokenize(prompt))
+
+        replies = await open_replies(encode, backend.tokenizer, QUESTION)
+        return replies.own, await replies.ids("Yes", closed=True)
+
+    direct, proxied = ask_both(family(name), ask)
+    assert proxied == direct
+
+
+def test_an_end_of_turn_that_is_no_eos_stays_hidden():
+    tokenizer = FamilyTokenizer("microsoft-Phi-3.5-mini-instruct")
+    tokenizer.end_ids = frozenset([tokenizer.controls["<s>"]])
+    (model := Actor(tokenizer)).line = tokenizer.encode("Yes")
+
+    async def ask(backend):
+        events = backend.run([Job(prompt=QUESTION)])
+        return sum([event.hidden async for event in events if isinstance(event, Generated)])
+
+    assert ask_both(TokenBackend(model, tokenizer), ask) == (1, 1)
 
 
 def test_images():

@@ -11,11 +11,13 @@ from typing import Any
 from logprobe.adapters.extras import require
 from logprobe.adapters.remote.failures import reading
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import LoadError, RequestError, Tokenizer
+from logprobe.adapters.text.prompts import PromptEncoder
+from logprobe.contract import ChatPrompt, LoadError, Message, RequestError, Tokenizer
 from logprobe.contract.errors import OptionError, UpstreamError, UpstreamUnavailableError
 
 _SAMPLE = "Hello, world! The naïve café's 12345 tokens:\n\n  日本語 😀 end"
-_CHAT = [{"role": "user", "content": "Hello"}]
+_HELLO = "Hello"
+_CHAT = ChatPrompt(messages=(Message("user", _HELLO),))
 
 _log = logging.getLogger("logprobe.proxy")
 
@@ -100,17 +102,15 @@ def check_template(
 ) -> None:
     """Compares our prompt for a chat with the server's, whose flags may name another template."""
     try:
-        text = tokenizer.render_chat(
-            _CHAT, add_generation_prompt=True, continue_final_message=False, variables={}
-        )
+        ours = tokenizer.decode(PromptEncoder(tokenizer).encode(_CHAT).ids)
         with reading():
-            theirs = tokenizer.decode(encode_upstream(_CHAT))
+            theirs = tokenizer.decode(encode_upstream([{"role": "user", "content": _HELLO}]))
     except UpstreamUnavailableError:
         raise
     except (RequestError, UpstreamError):  # one of us has no template, or it has no such route
         return
     # A template may write today's date, and the server may be in another time zone.
-    if re.sub(r"\d", "", theirs) != re.sub(r"\d", "", tokenizer.decode(tokenizer.encode(text))):
+    if re.sub(r"\d", "", theirs) != re.sub(r"\d", "", ours):
         distrust_template(tokenizer, choices)
 
 

@@ -1,6 +1,7 @@
 """Limits and habits of vLLM, SGLang and TGI that show only in their source."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,14 @@ def test_the_operator_s_tokenizer_settles_the_template(behind, tokenizer_folder,
     reply = client.whole(CHAT, messages=HELLO, max_tokens=1, return_token_ids=True)
     assert reply["prompt_token_ids"] == lm.encode_chat(HELLO)
     assert "not the upstream server's" in caplog.text
+
+
+def test_a_template_that_reads_only_parts_is_not_taken_for_another(behind, tmp_path):
+    template = Path(folder := lm.save_tokenizer(tmp_path)) / "chat_template.jinja"
+    template.write_text(template.read_text().replace("m.content", "m.content[0].text"))
+    client, _ = behind(lambda _: Vllm(folder))
+    reply = client.whole(CHAT, messages=HELLO, max_tokens=1, return_token_ids=True)
+    assert reply["prompt_token_ids"] == lm.encode_chat(HELLO)
 
 
 def test_a_seed_of_minus_one_repeats_on_vllm(behind):

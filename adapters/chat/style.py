@@ -178,6 +178,10 @@ class _Samples:
                 )
                 closer = marks.answer or marks.end_think
                 lead = next(filter(closer.ends, leads), "")
+                preamble = self._render(_USER, asks=True).partition(_QUESTION)[0]
+                if not (lead or marks.answer) and marks.end_think.tag in preamble:
+                    # Its own system prompt tells the model to think, and nothing switches that off.
+                    lead = marks.think.write() + marks.end_think.write()
                 after = style.after_reasoning * closer.ends(style.after_reasoning)
                 return replace(
                     style, reasoning=marks, after_reasoning=after, without_reasoning=lead

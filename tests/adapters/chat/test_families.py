@@ -262,6 +262,7 @@ def test_gpt_oss_may_speak_before_a_call_and_name_the_tool_after_the_channel():
         ("deepseek-ai-DeepSeek-V3.2", "<｜Assistant｜><think></think>", "<｜end▁of"),
         ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "G|><|START_RESPONSE|>", "<|END_RES"),
         ("openai-gpt-oss-120b", "assistant<|channel|>final<|message|>", "<|return|>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[/INST][THINK][/THINK]", "</s>"),
         ("google-gemma-4-31B-it", "model\n<|channel>thought\n<channel|>", "<turn|>"),
     ],
 )

@@ -21,6 +21,8 @@ class Capabilities:
     vocab_size: int | None = None
     max_logprobs: int | None = None
     """The largest k, where it is less than the vocabulary."""
+    max_completion_logprobs: int | None = None
+    """The largest k after a text, where that is less than after a chat."""
     chat: bool = True
     completions: bool = True
     images: bool = False
@@ -64,12 +66,12 @@ class Capabilities:
         self.check_ids(job.sampling.logit_bias, "logit_bias")
         self.check_ids(job.sampling.stop_token_ids, "stop_token_ids")
         if job.logprobs is not None:
-            self._check_readout(job.logprobs, "logprobs")
+            self._check_readout(job, job.logprobs, "logprobs")
             self._check_whole_rows(job.logprobs, None)
         if job.prompt_logprobs is not None:
             if not self.prompt_logprobs:
                 raise UnsupportedError("This model cannot score a prompt.", param="prompt_logprobs")
-            self._check_readout(job.prompt_logprobs, "prompt_logprobs")
+            self._check_readout(job, job.prompt_logprobs, "prompt_logprobs")
             known = len(job.prompt.ids) if isinstance(job.prompt, TokenPrompt) else None
             self._check_whole_rows(job.prompt_logprobs, known and known - job.score_from)
 
@@ -133,7 +135,7 @@ class Capabilities:
                 raise UnsupportedError("This model takes text, not token ids.", param="prompt")
             self.check_ids(job.prompt.ids, "prompt")
 
-    def _check_readout(self, readout: Readout, param: str) -> None:
+    def _check_readout(self, job: Job, readout: Readout, param: str) -> None:
         if readout.logprobs_mode not in self.logprobs_modes:
             raise UnsupportedError(
                 f"This model cannot report {readout.logprobs_mode}; "
@@ -144,11 +146,14 @@ class Capabilities:
             raise _unsupported("logprob_token_ids")
         self.check_ids(readout.logprob_token_ids, "logprob_token_ids")
         limit = self.vocab_size if self.max_logprobs is None else self.max_logprobs
+        where = ""
+        if self.max_completion_logprobs is not None and not isinstance(job.prompt, ChatPrompt):
+            limit, where = self.max_completion_logprobs, " outside a chat"
         if readout.k < 0:
             raise RequestError("The number of alternatives cannot be negative.", param=param)
         if limit is not None and readout.k > limit:
             raise RequestError(
-                f"This model reports at most {limit} alternatives, not {readout.k}.",
+                f"This model reports at most {limit} alternatives{where}, not {readout.k}.",
                 param=param,
                 code="integer_above_max_value",
             )

@@ -43,7 +43,7 @@ _CARRIED = (
     *("context_length", "vocab_size", "max_logprobs", "chat", "completions", "images"),
     *("prompt_logprobs", "prompt_alternatives", "logprob_token_ids", "logprobs_modes", "sampling"),
     *("floor_is_unmeasured", "formats", "tool_choices", "reasoning_effort", "embeddings"),
-    "repeatable",
+    *("repeatable", "max_completion_logprobs"),
 )
 """The capabilities that still hold on this side. A newer upstream may have more."""
 _TEMPLATE_FIELDS = (

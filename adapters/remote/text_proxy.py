@@ -51,9 +51,12 @@ class TextProxy(Backend):
         present = [traits for traits in (routes.chat, routes.completions) if traits]
         if not present:
             raise LoadError("The upstream server serves neither chats nor completions.")
+        best = max(present, key=lambda traits: (traits.logprobs, traits.max_k or 0)).capabilities()
+        after_text = routes.completions and routes.completions.capabilities().max_logprobs
         # What either route can do. `_check` holds a job to its own.
         self.capabilities = replace(
-            max(present, key=lambda traits: (traits.logprobs, traits.max_k or 0)).capabilities(),
+            best,
+            max_completion_logprobs=None if after_text == best.max_logprobs else after_text,
             chat=routes.chat is not None,
             completions=routes.completions is not None,
             token_ids=False,

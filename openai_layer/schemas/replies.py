@@ -228,6 +228,8 @@ class ModelCapabilities(Reply):
     context_length: int | None
     vocab_size: int | None
     max_logprobs: int | None
+    max_completion_logprobs: int | None
+    """The largest k after a text, where the model allows less there than after a chat."""
     chat: bool
     completions: bool
     images: bool

@@ -30,7 +30,8 @@ SCORED = {"messages": HELLO, "logprobs": True, "max_tokens": 3}
         (Tgi, {"prefill_logprobs": False}, {"prompt_logprobs": False}),
         (Ollama, {}, {"token_ids": False, "max_logprobs": 20, "context_length": lm.CONTEXT}),
         (OpenAi, {}, {"prompt_logprobs": False, "floor_is_unmeasured": True, "completions": True}),
-        (OpenAi, {"new_model": True}, {"chat": True, "completions": False}),
+        (OpenAi, {}, {"max_logprobs": 20, "max_completion_logprobs": 5}),
+        (OpenAi, {"new_model": True}, {"completions": False, "max_completion_logprobs": None}),
     ],
 )
 def test_capabilities_come_from_probing(kind, flags, found, behind):
@@ -43,6 +44,14 @@ def test_capabilities_come_from_probing(kind, flags, found, behind):
         "total_tokens": len(lm.encode_chat(HELLO)) + 2,
         "prompt_tokens_details": {"cached_tokens": 0},
     }
+
+
+def test_each_route_serves_the_alternatives_that_the_card_names_for_it(behind):
+    client, _ = behind(OpenAi)
+    assert client.choice(CHAT, **SCORED, top_logprobs=20)
+    assert client.choice(COMPLETIONS, prompt="The", logprobs=5, max_tokens=1)
+    refused = client.post(COMPLETIONS, json={"prompt": "The", "logprobs": 6})
+    assert "at most 5 alternatives outside a chat" in refused.json()["error"]["message"]
 
 
 def test_what_was_found_is_logged(behind, caplog):

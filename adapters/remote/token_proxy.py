@@ -10,7 +10,7 @@ from dataclasses import replace
 from logprobe.adapters.remote.dialects.token_dialect import Burst, Scores, TokenDialect
 from logprobe.adapters.remote.failures import cut_off, nonsense, reading
 from logprobe.adapters.remote.merge import Places, merge
-from logprobe.adapters.remote.rows import check_ids, to_rows
+from logprobe.adapters.remote.rows import Row, check_ids, to_rows
 from logprobe.adapters.remote.traits import Traits, effective, not_raw
 from logprobe.contract import (
     ContextLengthError,
@@ -121,13 +121,41 @@ class TokenProxy(TokenModel):
         task, scores = prompt.task, Scores(())
         if prompt.start < len(task.ids):
             async with self._places.one():
-                scores = await self._score(task, prompt.start, prompt.readout)
+                scores = await self._force(prompt) or await self._score(
+                    task, prompt.start, prompt.readout
+                )
         rows = to_rows(scores.rows, prompt.readout, self._size)
         if prompt.donor:
             lent, offset = await prompt.donor.result(), prompt.donor.task.score_from
             rows = Rows.join([lent[task.score_from - offset : prompt.start - offset], rows])
         prompt.publish(rows)
         return rows, scores
+
+    async def _force(self, prompt: _Prompt) -> Scores | None:
+        """Has each token of a long prompt's short end generated, where only that reads the cache.
+
+        None where scoring the whole prompt costs less, or a bias would move the values.
+        """
+        task, block, rows = prompt.task, self._traits.cache_block, list[Row]()
+        scored = range(prompt.start, len(task.ids))
+        # Each request may compute a block again. A whole prompt keeps the ranks that scoring gives.
+        if block is None or task.score_from == 1 or len(scored) * block >= prompt.start:
+            return None
+        for place in scored:
+            forcing = replace(_GREEDY, logit_bias={task.ids[place]: 100})
+            if self._traits.distortion(forcing):
+                return None
+            step = Task(
+                ids=task.ids[:place],
+                max_tokens=1,
+                sampling=forcing,
+                logprobs=prompt.readout,
+                cache_salt=task.cache_salt,
+            )
+            with reading():
+                rows += [row async for burst in self._dialect.generate(step) for row in burst.rows]
+        # A token can be too unlikely for the bias.
+        return Scores(rows) if [r.token for r in rows] == list(task.ids[prompt.start :]) else None
 
     async def _score(self, task: Task, start: int, readout: Readout) -> Scores:
         with reading():

@@ -31,6 +31,8 @@ class Traits:
     prompt_named_ids: bool = False
     takes_any_ids: bool = True
     """Sampled tokens can be sent back as a prompt, even where no text is tokenised so."""
+    cache_block: int | None = None
+    """The tokens in a block of a prefix cache that generating reads, and scoring does not."""
     cache_salt: bool = False
     formats: frozenset[FormatKind] = frozenset()
     """Under any of them, generated values are taken not to be raw."""

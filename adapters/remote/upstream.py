@@ -103,8 +103,11 @@ class Upstream:
 
     def call_blocking(self, url: str, body: Json | None = None) -> Any:
         """`call`, for a thread that may wait."""
+        return self._parse(self.read_blocking(url, body))
+
+    def read_blocking(self, url: str, body: Json | None = None) -> bytes:
         with self._reaching():
-            return self._parse(self._send_blocking(self._request(url, body)).content)
+            return self._send_blocking(self._request(url, body)).content
 
     async def call(self, url: str, body: Json | None = None) -> Any:
         """The JSON that a POST of `body` gives, or a GET if there is none."""

@@ -20,13 +20,16 @@ from logprobe.adapters.remote.identity import (
 from logprobe.adapters.remote.rows import Row
 from logprobe.adapters.remote.traits import ALL_SAMPLING, Traits, repeatable_seed
 from logprobe.adapters.remote.upstream import Json, Upstream
-from logprobe.contract import Readout, RequestError, Sampling, Task
+from logprobe.contract import LogprobeError, Readout, RequestError, Sampling, Task
 from logprobe.contract.shapes import ChoiceFormat, Format, JsonFormat
 
 # Its API takes more of these, and its GPU worker then raises, which ends the engine for everyone.
 _MOST_BIASES = 1024
 _MOST_BANNED_ENDS = 128
 _PLAIN_SALT = re.compile(r"[^@/\\\x00]{1,128}")
+_CACHE_BLOCK = re.compile(
+    rb'vllm:cache_config_info(?=.*\benable_prefix_caching="True").*\bblock_size="(\d+)"'
+)
 
 
 class Vllm(TokenDialect):
@@ -43,9 +46,19 @@ class Vllm(TokenDialect):
             max_k=20,
             named_ids=True,
             scores_prompt=True,
+            cache_block=self._cache_block(),
             cache_salt=True,
             formats=frozenset({"json", "regex", "choice"}),
         )
+
+    def _cache_block(self) -> int | None:
+        """None where prefixes are not cached, or where a gateway hides the metrics that say so."""
+        try:
+            metrics = self.upstream.read_blocking(f"{self.upstream.root}/metrics")
+        except LogprobeError:
+            return None
+        found = _CACHE_BLOCK.search(metrics)
+        return int(found[1]) if found else None
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenize({"prompt": text})

@@ -127,6 +127,23 @@ def test_a_reply_is_scored_again_in_few_passes(stream, passes, behind):
     assert sum("prompt_logprobs" in sent for _, sent in fake.seen) == passes
 
 
+@pytest.mark.parametrize(
+    ("flags", "passes"), [({}, 0), ({"caches": False}, 3), ({"mode": "processed"}, 3)]
+)
+def test_candidates_are_scored_through_vllm_s_prefix_cache(flags, passes, behind):
+    client, fake = behind(Vllm, **flags)
+    context, candidates = [70, 71, 72] * 20, [[70, 71], [70, lm.END], [73]]
+    body = {"prompt": context, "candidates": candidates, "top_logprobs": 2, "cache_salt": "ours"}
+    reply = client.post("/v1/likelihood", json=body).json()
+    for ids, got in zip(candidates, reply["candidates"], strict=True):
+        for place, (token, entry) in enumerate(zip(ids, got["tokens"], strict=True)):
+            row = lm.true_row(context + ids[:place])
+            values = [each["logprob"] for each in (entry, *entry["top_logprobs"])]
+            assert values == pytest.approx([row[token], *sorted(row)[:-3:-1]], abs=1e-4)
+    assert sum("prompt_logprobs" in sent for _, sent in fake.seen) == passes
+    assert {sent["cache_salt"] for _, sent in fake.seen} == {"ours"}
+
+
 class ReasoningVllm(Vllm):
     """With --reasoning-parser: v1/structured_output/__init__.py, reasoning/basic_parsers.py."""
 

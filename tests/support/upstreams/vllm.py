@@ -1,5 +1,7 @@
 """A fake of vLLM."""
 
+import httpx
+
 from support import upstream_model as lm
 from support.upstream_model import CONTEXT, best
 from support.upstreams.fake import Fake, events, reply
@@ -8,10 +10,16 @@ from support.upstreams.fake import Fake, events, reply
 class Vllm(Fake):
     """0.32: entrypoints/openai/completion/{protocol,serving}.py, logprobs.py.
 
-    `template` is its --chat-template (entrypoints/serve/tokenize/protocol.py).
+    `template` is its --chat-template (entrypoints/serve/tokenize/protocol.py), and `caches` its
+    --enable-prefix-caching (v1/metrics/loggers.py).
     """
 
     mode, max_logprobs, knows_named, template = "raw", 20, True, staticmethod(lm.encode_chat)
+    caches = True
+
+    def get_metrics(self):
+        labels = f'block_size="16",enable_prefix_caching="{self.caches}",mamba_block_size="64"'
+        return httpx.Response(200, text=f"vllm:cache_config_info{{{labels}}} 1.0\n")
 
     def get_v1_models(self):
         card = {"id": "served", "owned_by": "vllm", "root": self.tokenizer, "parent": None}

@@ -21,7 +21,7 @@ from logprobe.contract.jobs import (
     TokenPrompt,
     images_of,
 )
-from logprobe.contract.likelihood.seams import Candidate, Joint, find_seam, join
+from logprobe.contract.likelihood.seams import Candidate, Joint, check_spelled, find_seam, join
 from logprobe.contract.rows import ZERO_PROBABILITY, Rows
 from logprobe.contract.threads import in_thread_if_large, stop_if_abandoned
 
@@ -194,6 +194,8 @@ async def _by_ids(
             raise _NoIdsError from error
         raise
     seam = find_seam(joints, candidates, end)
+    if backend.tokenizer is not None:
+        check_spelled(backend.tokenizer, joints, candidates)
     count(sum(joint.kept - seam for joint in joints))
     job, images, runs = replace(job, score_from=seam), images_of(job.prompt), []
     step = min(_WAVE_JOBS, 1 + _WAVE_IDS // max(joint.length for joint in joints))

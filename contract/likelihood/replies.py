@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 
 from logprobe.contract.errors import UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Message
+from logprobe.contract.request_tokenizer import for_requests
 from logprobe.contract.sequences import shared_length as shared_length
+from logprobe.contract.threads import in_thread
 from logprobe.contract.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
@@ -24,7 +26,7 @@ _MARK = "zqxjv"
 
 @dataclass(frozen=True)
 class Replies:
-    """`own` is the prompt. `stale` is what a finished chat has in its place, where they differ.
+    """`own` is the prompt. There is a `graft` where a finished chat has another in its place.
 
     `ending` closes a reply where the template writes nothing until the next turn.
     """
@@ -33,7 +35,7 @@ class Replies:
     tokenizer: Tokenizer | None
     chat: ChatPrompt
     own: Ids
-    stale: bytes | None = None
+    graft: _Graft | None = None
     ending: Ids = ()
 
     async def ids(self, text: str, *, closed: bool) -> Ids | None:
@@ -42,10 +44,10 @@ class Replies:
         ids += self.ending if closed else ()
         if self.tokenizer is None:
             kept = self.chat.continue_final_message or _nearly_starts(ids, self.own)
-        elif self.stale is None:
+        elif self.graft is None:
             kept = _nearly_starts(ids, self.own) or _spells_on(self.tokenizer, ids, self.own)
         else:
-            return _grafted(self.tokenizer, self.own, self.stale, ids)
+            return await in_thread(self.graft.onto_prompt, ids)
         return ids if kept else None
 
 
@@ -71,9 +73,10 @@ async def open_replies(encode: Encode, tokenizer: Tokenizer | None, chat: ChatPr
     elif _spells_on(tokenizer, sample, own):
         return replies
     elif not prefill and (lead := await _lead(encode, tokenizer, chat)) is not None:
-        written, end = _spell(tokenizer, sample), lead + SAMPLE.encode()
-        if written.endswith(end) and _extended(tokenizer, own, b"") == own:
-            return replace(replies, stale=written.removesuffix(end))
+        reply = lead + SAMPLE.encode()
+        graft = _Graft(for_requests(tokenizer), own, sample, len(reply))
+        if _spell(tokenizer, sample).endswith(reply) and await in_thread(graft.extend, b"") == own:
+            return replace(replies, graft=graft)
     raise unplaceable()
 
 
@@ -110,31 +113,44 @@ async def _lead(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt) -> bytes
     return written.removeprefix(asked) if written.startswith(asked) else b""
 
 
-def _grafted(tokenizer: Tokenizer, own: Ids, stale: bytes, ids: Ids) -> Ids | None:
-    """`ids` with `own` in place of the `stale` that they start with."""
-    if not _spell(tokenizer, ids).startswith(stale):
+class _Graft:
+    """Moves a reply from a finished chat to the prompt `own`, and reads only the seam to do so.
+
+    `sample` is such a chat, whose last `reply_size` bytes are its reply.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, own: Ids, sample: Ids, reply_size: int) -> None:
+        self._tokenizer, self._sample, self._reply_size = tokenizer, sample, reply_size
+        self._controls = frozenset(tokenizer.controls.values())
+        # No merge crosses a control token, so only what follows the last one is tokenised again.
+        last = max((i for i, token in enumerate(own) if token in self._controls), default=-1)
+        self._kept, self._anchor = (own[:last], own[last : last + 1]) if last >= 0 else ((), ())
+        self._open = _spell(tokenizer, own[last + 1 :])
+
+    def onto_prompt(self, ids: Ids) -> Ids | None:
+        """None where `ids` have another text before their reply than the sample has."""
+        tokenizer = self._tokenizer
+        # A token has one byte at least, so none of these belongs to the sample's reply.
+        same = min(shared_length(self._sample, ids), max(0, len(self._sample) - self._reply_size))
+        stale, rest = _spell(tokenizer, self._sample[same:])[: -self._reply_size], ids[same:]
+        if not _spell(tokenizer, rest).startswith(stale):
+            return None
+        stop = size = 0
+        while stop < len(rest) and (size < len(stale) or rest[stop] not in self._controls):
+            size += len(tokenizer.pieces[rest[stop]])
+            stop += 1
+        head = self.extend(_spell(tokenizer, rest[:stop]).removeprefix(stale))
+        return None if head is None else head + rest[stop:]
+
+    def extend(self, more: bytes) -> Ids | None:
+        """The prompt and `more`, tokenised together."""
+        anchor, data = self._anchor, self._open + more
+        text = data.decode(errors="replace")
+        for each in (text, text.removeprefix(" ")):  # SentencePiece may put that space back
+            ids = tuple(self._tokenizer.encode_parts([*anchor, each] if each else anchor))
+            if _spell(self._tokenizer, ids[len(anchor) :]) == data:
+                return self._kept + ids
         return None
-    controls = set(tokenizer.controls.values())
-    stop = size = 0
-    while stop < len(ids) and (size < len(stale) or ids[stop] not in controls):
-        size += len(tokenizer.pieces[ids[stop]])
-        stop += 1
-    head = _extended(tokenizer, own, _spell(tokenizer, ids[:stop]).removeprefix(stale))
-    return None if head is None else head + ids[stop:]
-
-
-def _extended(tokenizer: Tokenizer, own: Ids, more: bytes) -> Ids | None:
-    """`own` and `more` tokenised together, from the last control token, which no merge crosses."""
-    controls = set(tokenizer.controls.values())
-    start = max((i for i, token in enumerate(own) if token in controls), default=-1)
-    anchor, kept = (own[start : start + 1], own[:start]) if start >= 0 else ((), ())
-    data = _spell(tokenizer, own[start + 1 :]) + more
-    text = data.decode(errors="replace")
-    for each in (text, text.removeprefix(" ")):  # SentencePiece may put that space back
-        ids = tuple(tokenizer.encode_parts([*anchor, each] if each else anchor))
-        if _spell(tokenizer, ids[len(anchor) :]) == data:
-            return kept + ids
-    return None
 
 
 def _nearly_starts(ids: Ids, own: Ids) -> bool:
@@ -147,7 +163,7 @@ def _spells_on(tokenizer: Tokenizer, ids: Ids, own: Ids) -> bool:
 
 
 def _spell(tokenizer: Tokenizer, ids: Ids) -> bytes:
-    return b"".join(tokenizer.pieces[token] for token in ids)
+    return b"".join(map(tokenizer.pieces.__getitem__, ids))
 
 
 def _with_reply(chat: ChatPrompt, text: str, *, closed: bool) -> ChatPrompt:

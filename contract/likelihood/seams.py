@@ -106,13 +106,39 @@ def find_seam(joints: Sequence[Joint[T]], candidates: Sequence[Candidate], end: 
             )
         key = (joint.kept, joint.tail)
         if isinstance(text, str) and texts.setdefault(key, text) != text:
-            raise RequestError(
-                f"This model cannot tell {texts[key][:60]!r} from {text[:60]!r}, since both "
-                "become the same tokens. Its vocabulary may lack their characters.",
-                param="candidates",
-                code="indistinct_candidates",
-            )
+            raise _indistinct(texts[key], text)
     return seam
+
+
+def check_spelled(
+    tokenizer: Tokenizer, joints: Sequence[Joint[int]], candidates: Sequence[Candidate]
+) -> None:
+    """Refuses a text with an unknown token, whose score would be that of every unknown text."""
+    spelling = tokenizer.special_tokens.get("unk_token", "")
+    unknown = tokenizer.controls.get(spelling)
+    for index, (joint, text) in enumerate(zip(joints, candidates, strict=True)):
+        said = joint.tail[: len(joint.tail) - joint.ending]
+        if isinstance(text, str) and said.count(unknown) > text.count(spelling):
+            raise RequestError(
+                f"This model's vocabulary cannot spell {text[:60]!r}, and has {spelling} in place "
+                "of some of its characters.",
+                param=f"candidates[{index}]",
+                code="invalid_value",
+            )
+
+
+def _indistinct(first: str, second: str) -> RequestError:
+    cause = "Its vocabulary may lack their characters."
+    if "".join(first.split()) == "".join(second.split()):
+        cause = "They differ only in white space, which its chat template or its tokenizer drops."
+    elif first.casefold() == second.casefold():
+        cause = "They differ only in case, which its tokenizer ignores."
+    return RequestError(
+        f"This model cannot tell {first[:60]!r} from {second[:60]!r}, since both become the same "
+        f"tokens. {cause}",
+        param="candidates",
+        code="indistinct_candidates",
+    )
 
 
 async def _continuations(

@@ -14,6 +14,9 @@ from logprobe.adapters.remote.upstream import Json, Upstream
 _log = logging.getLogger("logprobe")
 
 _CHATML = "<|im_start|>"
+_ROLES = ("bos_token", "eos_token", "unk_token")
+_UNKNOWN = ("[UNK]", "<unk>")
+"""No route says which token stands for unknown text, so it is known by its usual spellings."""
 _GAP = -1
 """/tokenize passes numbers through, so this one separates the texts of a request."""
 
@@ -27,7 +30,8 @@ class LlamaTokenizer(LlamaCppTokenizer):
         self.pieces = [_bytes(token["piece"]) for token in spelled]
         self.filler = self._tokenize(["a"])[-1]
         self.controls = self._find_controls()
-        self.special_tokens = {r: props[r] for r in ("bos_token", "eos_token") if props.get(r)}
+        named = props | {"unk_token": next(filter(self.controls.__contains__, _UNKNOWN), None)}
+        self.special_tokens = {role: named[role] for role in _ROLES if named.get(role)}
         self.chat_template = props.get("chat_template") or None
         self.tool_template = props.get("chat_template_tool_use") or None
         self.end_ids = self._find_ends()

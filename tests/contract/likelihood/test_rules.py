@@ -108,6 +108,19 @@ def test_what_the_vocabulary_cannot_spell_is_refused(serve, ids):
     assert column(reply, "end_logprob") == pytest.approx([chance([*b"xa"], [*b".!"])] * 2)
 
 
+def test_a_candidate_with_an_unknown_token_is_refused(serve):
+    backend = toy_backend()
+    backend.tokenizer.special_tokens = {"unk_token": "<|end|>"}  # also the end, as in GPT-2's
+    backend.tokenizer.encode = lambda text: encode(text.replace("好", "<|end|>"))
+    client = serve(backend)
+    for context in ({"prompt": "x"}, {"messages": HELLO}):
+        refusal = client.refusal(ROUTE, **context, candidates=["a", "b好"])
+        assert refusal == (400, "candidates[1]", "invalid_value")
+    assert scored_ids(ask(client, messages=HELLO, candidates=["a"])) == [[97, END]]
+    named = ask(client, prompt="好", candidates=["<|end|>", [END]], end="<|end|>")
+    assert scored_ids(named) == [[END, END]] * 2
+
+
 def test_a_control_token_in_a_candidate_is_text_unless_allowed(client):
     body = {"messages": HELLO, "candidates": ["a<|end|>b"]}
     assert scored_ids(ask(client, **body)) == [[*b"a<|end|>b", END]]

@@ -8,6 +8,7 @@ import pytest
 from logprobe.adapters import TokenBackend
 from logprobe.adapters.llamacpp.chat_template import render
 from logprobe.contract import Backend, ChatPrompt, Message, RequestError, UnsupportedError
+from logprobe.contract.likelihood import replies
 from logprobe.contract.likelihood.candidates import likelihood
 from logprobe.engine_local import EngineModel
 from support.toy import ToyTokenizer, toy_engine, toy_logprobs
@@ -92,6 +93,20 @@ def test_a_reply_follows_a_prompt_that_no_finished_turn_starts_with():
 def test_what_cannot_be_worked_out_is_refused():
     with pytest.raises(RequestError, match="candidate 1"):
         ask("{% if messages[-1].content.startswith('x') %}!{% endif %}" + ASKS, ["b", "x"])
+
+
+def test_white_space_that_the_template_trims_is_named_as_the_cause():
+    with pytest.raises(RequestError, match="differ only in white space") as refusal:
+        ask(ASKS.replace("m.content", "m.content | trim"), ["yes", " yes"])
+    assert refusal.value.code == "indistinct_candidates"
+
+
+def test_a_graft_spells_only_the_seam_for_each_candidate(monkeypatch):
+    spelled, spell = [], replies._spell
+    monkeypatch.setattr(replies, "_spell", lambda t, ids: spelled.append(ids) or spell(t, ids))
+    monkeypatch.setitem(globals(), "MESSAGES", (Message("user", "x" * 400),))
+    ask(ASKS, list("bcdefghijklmnopqrstu"), "<think></think>")
+    assert sum(len(ids) > 400 for ids in spelled) <= 2
 
 
 def test_without_a_tokenizer_any_difference_is_refused():

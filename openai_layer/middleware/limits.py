@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import orjson
@@ -20,6 +20,8 @@ _CONTAINERS = {dict, list}
 _SCAN_BYTES = 2**18
 _CONTAINER_WEIGHT, _QUOTE_WEIGHT = 16, 2
 """What they cost in time and memory once parsed, where a number costs 1."""
+_MOST_TOKENIZED_AT_ONCE = 2**24
+"""In bytes. Each may become a token, and a token in a list takes 40."""
 
 
 class Allowance:
@@ -115,6 +117,19 @@ def check_repeats(prompts: Sequence[Prompt], n: int, settings: Settings) -> None
             param="n",
             code="integer_above_max_value",
         )
+
+
+def check_tokenized_at_once(texts: Iterable[str], param: str) -> None:
+    """For texts whose ids are held in one list, and which no context bounds."""
+    left = _MOST_TOKENIZED_AT_ONCE
+    for text in texts:
+        if len(text) > left or (left := left - len(text.encode())) < 0:
+            raise RequestError(
+                f"Only a 'prompt' to /tokenize may hold over {_MOST_TOKENIZED_AT_ONCE // 2**20} "
+                "MiB of text.",
+                param=param,
+                code="string_above_max_length",
+            )
 
 
 async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Settings) -> None:

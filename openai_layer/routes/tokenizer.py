@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import orjson
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 
 from logprobe.contract import (
     Backend,
     ChatPrompt,
     Job,
+    TextPrompt,
     Tokenizer,
     UnsupportedError,
 )
+from logprobe.contract.long_texts import encode_in_chunks
+from logprobe.contract.special_tokens import missing_prefix
 from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import json_response, renaming
+from logprobe.openai_layer.middleware.limits import check_tokenized_at_once
 from logprobe.openai_layer.openapi import request_body
 from logprobe.openai_layer.pipeline.entries import spell
 from logprobe.openai_layer.pipeline.image_urls import read_images
@@ -26,6 +33,9 @@ from logprobe.openai_layer.schemas.replies import Detokenized, Tokenized, Tokeni
 from logprobe.openai_layer.schemas.requests import DetokenizeRequest, TokenizeRequest
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_JSON = "application/json"
+_LONG = 2**20
+"""A text of more characters is tokenised, and its reply written, a chunk at a time."""
 
 
 def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
@@ -46,10 +56,18 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
         body = await parse(request, TokenizeRequest, catalog.settings)
         model = catalog.find(body.model)
         prompt = await prepare(request, body.context, await read_images(body.messages, model))
+        backend, context = model.backend, model.backend.capabilities.context_length
+        pieces = _tokenizer(backend, "return_token_strs").pieces if body.return_token_strs else None
         with renaming({"prompt": "messages"} if isinstance(prompt, ChatPrompt) else {}):
-            model.backend.capabilities.check(Job(prompt=prompt))
-            ids = await model.backend.tokenize(prompt)
-        return await prepare(request, _tokenized, ids, model.backend, body.return_token_strs)
+            backend.capabilities.check(Job(prompt=prompt))
+            if isinstance(prompt, TextPrompt) and len(prompt.text) > _LONG and backend.tokenizer:
+                runs = await in_thread(_packed_ids, backend.tokenizer, prompt)
+                return StreamingResponse(_reply(runs, context, pieces), media_type=_JSON)
+            if isinstance(prompt, ChatPrompt):
+                check_tokenized_at_once(_texts(prompt), "prompt")
+            ids = await backend.tokenize(prompt)
+        content = await prepare(request, b"".join, _reply([ids], context, pieces))
+        return Response(content, media_type=_JSON)
 
     @router.post(
         "/detokenize",
@@ -80,19 +98,38 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
         )
 
 
-def _tokenized(ids: Sequence[int], backend: Backend, spelled: bool) -> Response:
-    spellings = None
-    if spelled:
-        pieces = _tokenizer(backend, "return_token_strs").pieces
-        spellings = written(spell(pieces[token]) for token in ids)
-    return json_response(
-        {
-            "count": len(ids),
-            "max_model_len": backend.capabilities.context_length,
-            "tokens": written(map(int, ids)),
-            "token_strs": spellings,
-        }
-    )
+def _texts(chat: ChatPrompt) -> Iterator[str]:
+    for message in chat.messages:
+        yield from (message.content, message.reasoning, message.name or "")
+        yield from (call.arguments for call in message.tool_calls)
+
+
+def _packed_ids(tokenizer: Tokenizer, prompt: TextPrompt) -> list[Sequence[int]]:
+    """The ids in runs of 4 bytes an id, where one list of them all would take ten times that."""
+    runs = [array("i", ids) for ids in encode_in_chunks(tokenizer.encode, prompt.text)]
+    if not prompt.add_special_tokens:
+        return [*runs]
+    return [missing_prefix(tokenizer, runs[0]), *runs, tokenizer.suffix_ids]
+
+
+def _reply(
+    runs: Sequence[Sequence[int]], context: int | None, pieces: Sequence[bytes] | None
+) -> Iterator[bytes]:
+    """A `Tokenized`, a run at a time."""
+
+    def items(write: Callable[[int], object]) -> Iterator[bytes]:
+        for index, run in enumerate(filter(len, runs)):
+            yield b"," * bool(index) + orjson.dumps(written(map(write, run)))[1:-1]
+
+    head = orjson.dumps({"count": sum(map(len, runs)), "max_model_len": context})
+    yield head.removesuffix(b"}") + b',"tokens":['
+    yield from items(int)
+    if pieces is None:
+        yield b'],"token_strs":null}'
+    else:
+        yield b'],"token_strs":['
+        yield from items(lambda token: spell(pieces[token]))
+        yield b"]}"
 
 
 def _tokenizer(backend: Backend, param: str) -> Tokenizer:

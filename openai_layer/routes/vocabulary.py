@@ -12,7 +12,9 @@ from logprobe.contract import RequestError, Tokenizer, UnsupportedError
 from logprobe.contract.threads import in_thread
 from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import Json, json_response
+from logprobe.openai_layer.middleware.limits import check_tokenized_at_once
 from logprobe.openai_layer.openapi import request_body
+from logprobe.openai_layer.pipeline.rendering import written
 from logprobe.openai_layer.schemas.parsing import parse
 from logprobe.openai_layer.schemas.replies import Reply
 from logprobe.openai_layer.schemas.requests import ModelRequest, TokenId
@@ -74,8 +76,12 @@ def add_vocabulary_routes(router: APIRouter, catalog: Catalog) -> None:
         tokenizer = tokenizer_of(body.model)
         if strays := {p for p in body.parts if isinstance(p, int)} - {*tokenizer.controls.values()}:
             raise RequestError(f"{min(strays)} is not the id of a control token.", param="parts")
-        ids = await in_thread(tokenizer.encode_parts, body.parts)
-        return json_response({"tokens": ids})
+        return await in_thread(_tokenized, tokenizer, body.parts)
+
+
+def _tokenized(tokenizer: Tokenizer, parts: list[str | int]) -> Response:
+    check_tokenized_at_once((part for part in parts if isinstance(part, str)), "parts")
+    return json_response({"tokens": written(tokenizer.encode_parts(parts))})
 
 
 def _describe(tokenizer: Tokenizer) -> Json:

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logprobe.adapters import TokenBackend
-from logprobe.contract import RequestError
+from logprobe.contract import RequestError, long_texts
 from logprobe.contract.likelihood import candidates
 from logprobe.contract.long_texts import CHUNK
 from logprobe.engine_local import EngineModel
 from logprobe.openai_layer import Settings
 from logprobe.openai_layer.middleware import limits
+from logprobe.openai_layer.routes import tokenizer as tokenizer_routes
 from support.toy import END, PIECES, ToyTokenizer, toy_engine, toy_logprobs
 from support.wire import CHAT, COMPLETIONS, HELLO, Client, error_of
 
@@ -115,6 +116,29 @@ def test_a_reply_may_not_repeat_its_prompts_without_bound(serve):
     body = {"prompt": [5] * 4000, "n": 128, "max_tokens": 1}
     assert client.refusal(COMPLETIONS, **body, echo=True)[:2] == (400, "n")
     assert client.refusal("/completion", **body)[:2] == (400, "n")
+
+
+@pytest.mark.parametrize("start", ["", "<|start|>"])
+@pytest.mark.parametrize("special", [False, True])
+def test_a_long_text_gets_the_same_reply_in_chunks(serve, monkeypatch, start, special):
+    client, backend = serve(64)
+    backend.tokenizer.prefix_ids, backend.tokenizer.suffix_ids = (END - 1,), (END,)
+    body = {"prompt": start + "é the cat🦊" * 200, "add_special_tokens": special}
+    body["return_token_strs"] = special
+    whole = client.post("/tokenize", json=body).json()
+    monkeypatch.setattr(long_texts, "CHUNK", 300)
+    monkeypatch.setattr(tokenizer_routes, "_LONG", 300)
+    reply = client.post("/tokenize", json=body)
+    assert reply.json() == whole and "content-length" not in reply.headers
+
+
+def test_what_is_tokenised_at_once_is_bounded_in_bytes(serve, monkeypatch):
+    monkeypatch.setattr(limits, "_MOST_TOKENIZED_AT_ONCE", 99)
+    client, backend = serve(64)
+    chat = client.refusal("/tokenize", messages=[said("user", "é" * 25)] * 2)
+    assert chat == (400, "messages", "string_above_max_length")
+    assert client.refusal("/tokenize_parts", parts=["a" * 50, END, "a" * 50])[:2] == (400, "parts")
+    assert not backend.tokenizer.characters
 
 
 def weight(value):

@@ -54,6 +54,9 @@ class Engine:
         self._suspects: list[int] = []
         self._ahead: StepReader | None = None
         """A step that the device began before the last one's news were given."""
+        self.weights = {0: runner.weights}
+        """What the runner can compute with, such as a base and its adapters. They take turns at
+        steps, and share no cached token, so a number must never be used again for others."""
 
     @property
     def busy(self) -> bool:
@@ -66,10 +69,12 @@ class Engine:
     def gauges(self) -> dict[str, int]:
         return self._scheduler.gauges()
 
-    def add(self, tasks: Sequence[Task]) -> int:
+    def add(self, tasks: Sequence[Task], weights: int = 0) -> int:
         """Queues the tasks of one request, and gives the number that `step` will know it by."""
+        if weights not in self.weights:
+            raise unloaded()
         request = next(self._numbers)
-        streams = make_streams(request, tasks)
+        streams = make_streams(request, tasks, weights)
         for stream in streams:
             self._check(stream)
         self._scheduler.add(request, streams)
@@ -152,6 +157,7 @@ class Engine:
         reader = StepReader(runner, self._scheduler.tree, self._scheduler.table, plan)
         if step.batch is None and not len(step.wanted):
             return reader
+        runner.weights = self.weights[self._scheduler.table.weights[plan.seats[0]]]
         arrays.begin()
         try:
             if isinstance(runner, PackedRunner):
@@ -192,6 +198,10 @@ class Engine:
             )
         self.cancel(requests[0])
         return [(requests[0], error)]
+
+
+def unloaded() -> ModelError:
+    return ModelError("The model's weights have been unloaded.")
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -101,6 +102,8 @@ class Runner(ABC):
     """How many tasks may be under way at once, where the model keeps something for each."""
     redone: Ints = NONE
     """The old nodes that the last `run` computed again by itself, once for each time."""
+    weights: Any = None
+    """What the next step computes with, in a runner that can hold several. The engine sets it."""
 
     @abstractmethod
     def run(self, step: Step) -> Iterator[tuple[Ints, Array]]:

@@ -23,11 +23,12 @@ HOST_BYTES_PER_SLOT = 8 * WIDTH + 280
 """The row cache, the arrays below and one dictionary entry."""
 
 
-def root(salt: str | None) -> int:
-    """Each salt has a root of its own, which is no slot, so that salts share no node."""
+def root(salt: str | None, weights: int) -> int:
+    """A root is no slot. Each salt has its own for each set of weights, so they share no node."""
+    first = -1 - (weights << 257)
     if salt is None:
-        return -1
-    return -2 - int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
+        return first
+    return first - 1 - int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
 
 
 def tree_keys(ids: Ints | Sequence[int], images: Sequence[PlacedImage]) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import itertools
 import logging
 import queue
 import threading
@@ -12,7 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import partial
 
 from logprobe.contract import LogprobeError, ModelError, Output, Task, TokenModel
-from logprobe.engine_local.engine import Engine
+from logprobe.engine_local.engine import Engine, unloaded
 
 _log = logging.getLogger("logprobe.engine")
 
@@ -25,7 +26,8 @@ _UNREAD_STEPS = 64
 class _Caller:
     """The way back to one `run` call."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: int) -> None:
+        self.weights = weights
         self.request: int | None = None
         self.news: asyncio.Queue[_News | None] = asyncio.Queue()
         """None marks where the request was paused."""
@@ -57,8 +59,11 @@ class EngineModel(TokenModel):
         # A thread that is still inside native code when the interpreter ends aborts the process.
         atexit.register(self._stop)
 
-    async def run(self, tasks: Sequence[Task]) -> AsyncGenerator[Output, None]:
-        caller = _Caller()
+    def run(self, tasks: Sequence[Task]) -> AsyncGenerator[Output, None]:
+        return self._run(tasks, 0)
+
+    async def _run(self, tasks: Sequence[Task], weights: int) -> AsyncGenerator[Output, None]:
+        caller = _Caller(weights)
         with self._lock:
             if self._stopped:
                 raise _stopped()
@@ -101,7 +106,7 @@ class EngineModel(TokenModel):
 
     def _add(self, caller: _Caller, tasks: Sequence[Task]) -> None:
         try:
-            caller.request = self.engine.add(tasks)
+            caller.request = self.engine.add(tasks, caller.weights)
         except LogprobeError as error:
             caller.send([error])
         except Exception:
@@ -149,8 +154,43 @@ class EngineModel(TokenModel):
             if order is None:
                 return False
             order()
+            del order  # it may hold weights, which an idle engine would then never free
         self._gauges = self.engine.gauges()
         return True
+
+
+class SharedEngine(EngineModel):
+    """Serves several sets of weights, by number. The runner's own are 0."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._loaded, self._numbers = {0}, itertools.count(1)
+
+    def run(self, tasks: Sequence[Task], weights: int = 0) -> AsyncGenerator[Output, None]:
+        return self._run(tasks, weights)
+
+    def load(self, weights: object) -> int:
+        """Takes what the runner has placed, and gives the number that `run` knows it by."""
+        with self._lock:
+            self._loaded.add(number := next(self._numbers))
+        self._orders.put(partial(self.engine.weights.__setitem__, number, weights))
+        return number
+
+    def unload(self, weights: int) -> bool:
+        """Fails the requests that still use them, frees them, and says whether others are left."""
+        with self._lock:
+            if weights in self._loaded:
+                self._loaded.remove(weights)
+                self._orders.put(partial(self._unload, weights))
+            return bool(self._loaded)
+
+    def _unload(self, weights: int) -> None:
+        for request, caller in self._callers.items():
+            if caller.weights == weights:
+                self.engine.cancel(request)
+                caller.send([unloaded()])
+        del self.engine.weights[weights]  # their cached tokens age out like any others
+        self.engine.runner.weights = None
 
 
 def _stopped() -> ModelError:

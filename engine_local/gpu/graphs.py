@@ -16,6 +16,8 @@ SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1025
 """The numbers of tokens that have a graph. A step is padded to the next one."""
 MOST_PATH_SLOTS = 2**23
 
+Replays = dict[int, Callable[[], None]]
+
 
 class Graphs:
     """One graph for each of `SIZES`. All read their plan from the same buffer."""
@@ -30,7 +32,8 @@ class Graphs:
         if device.type == "cuda":  # torch's own capture stream stays on the first device it saw
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._plans = {layout.tokens: layout.read(self._buffer) for layout in self._layouts}
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._forward, self._pool, self._stream = forward, pool, stream
+        self._replays: Replays = {}  # they also keep the pool alive
         for layout in reversed(self._layouts):  # so that the small ones reuse the memory
             run = partial(forward, self._plans[layout.tokens])
             self._replays[layout.tokens] = run if pool is None else _capture(run, pool, stream)
@@ -41,11 +44,23 @@ class Graphs:
             return None
         return self._layouts[bisect_left(SIZES, tokens)]
 
-    def run(self, layout: Layout, flat: Tensor) -> Plan:
-        """Starts the step that `flat` describes. Its plan is good until the next call."""
+    def run(self, layout: Layout, flat: Tensor, own: Replays | None = None) -> Plan:
+        """Starts the step that `flat` describes. Its plan is good until the next call.
+
+        A graph holds the addresses of its weights, so any but the first bring their `own`, each of
+        which is captured at its first use.
+        """
         self._buffer[: len(flat)].copy_(flat)
-        self._replays[layout.tokens]()
-        return self._plans[layout.tokens]
+        replays, plan = self._replays if own is None else own, self._plans[layout.tokens]
+        if layout.tokens in replays:
+            replays[layout.tokens]()
+        elif self._pool is None:
+            self._forward(plan)
+        else:  # capturing also runs the step, once
+            replays[layout.tokens] = _capture(
+                partial(self._forward, plan), self._pool, self._stream
+            )
+        return plan
 
 
 def _capture(run: Callable[[], None], pool: Any, stream: Any) -> Callable[[], None]:

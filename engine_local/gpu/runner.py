@@ -26,6 +26,19 @@ from logprobe.engine_local.pytorch.device_runner import DeviceRunner
 from logprobe.engine_local.runner import PackedRunner
 
 
+class _Placed:
+    """A model on the device."""
+
+    def __init__(self, model: Model, loader: Loader, tile_tokens: int) -> None:
+        self.loader = loader
+        self.embedding = loader.join([model.embedding])
+        self.positions = None if model.positions is None else loader.join([model.positions])
+        self.blocks = [load_block(block, loader, tile_tokens) for block in model.blocks]
+        self.final_norm = load_norm(model.final_norm, loader)
+        self.head = Matrix([model.head], loader)
+        self.replays: graphs.Replays | None = None
+
+
 class GpuRunner(DeviceRunner, PackedRunner):
     """Weights and cached keys are of `dtype`; the state between blocks and the logits are float32.
 
@@ -35,6 +48,7 @@ class GpuRunner(DeviceRunner, PackedRunner):
 
     name = "gpu-kernels"
     overlaps = True
+    weights: _Placed
 
     @torch.inference_mode()
     def __init__(
@@ -57,11 +71,8 @@ class GpuRunner(DeviceRunner, PackedRunner):
         loader = Loader(device, dtype, cache, repeatable)
         sizes = [tile_tokens(op, dtype) for op in model.ops if isinstance(op, Attention)]
         self._tile_tokens = min(sizes, default=STEP_TOKENS)
-        self._embedding = loader.join([model.embedding])
-        self._positions = None if model.positions is None else loader.join([model.positions])
-        self._blocks = [load_block(block, loader, self._tile_tokens) for block in model.blocks]
-        self._final_norm = load_norm(model.final_norm, loader)
-        self._head = Matrix([model.head], loader)
+        self.weights = _Placed(model, loader, self._tile_tokens)
+        self._caches = loader.another(shares_weights=False)
         self._embedding_scale, self._softcap = model.embedding_scale, model.softcap
         # One more slot, for the tokens that pad a step.
         self._hidden = loader.zeros(self.slots + 1, model.hidden_size)
@@ -71,6 +82,14 @@ class GpuRunner(DeviceRunner, PackedRunner):
                 layout = Layout(STEP_TOKENS, 1, int(self.snapshots > 0))
                 self._compute(layout.read(loader.zeros(layout.size + 1, dtype=torch.long)))
             self.arrays.compile(self.logits(torch.zeros(1, dtype=torch.long, device=device)))
+
+    @torch.inference_mode()
+    def place(self, model: Model, base: _Placed | None = None) -> _Placed:
+        """`weights` for a model with the same ops and sizes. What `base` holds is not copied."""
+        loader = (base.loader if base else self._caches).another(shares_weights=True)
+        placed = _Placed(model, loader, self._tile_tokens)
+        placed.replays = {}
+        return placed
 
     @torch.inference_mode()
     def forward(self, batch: Packed) -> None:
@@ -86,7 +105,7 @@ class GpuRunner(DeviceRunner, PackedRunner):
             torch.where(ids < 0, self.arrays.drawn[(~ids).clamp_(min=0)], ids, out=ids)
         with torch.cuda.device_of(flat):
             if in_graph:
-                plan = self._graphs.run(layout, flat)
+                plan = self._graphs.run(layout, flat, self.weights.replays)
             else:
                 self._compute(plan := layout.read(flat))
         self.arrays.require(self._hidden[plan.slots[:count]].sum(dtype=torch.float32).isfinite())
@@ -94,17 +113,18 @@ class GpuRunner(DeviceRunner, PackedRunner):
     @torch.inference_mode()
     def logits(self, slots: Tensor) -> Tensor:
         with torch.cuda.device_of(slots):
-            logits = self._head(self._hidden[slots], torch.float32)
+            logits = self.weights.head(self._hidden[slots], torch.float32)
         return logits.div_(cap).tanh_().mul_(cap) if (cap := self._softcap) else logits
 
     def _compute(self, plan: Plan) -> None:
-        first = self._embedding[plan.ids].float()
+        weights = self.weights
+        first = weights.embedding[plan.ids].float()
         if self._embedding_scale != 1:
             first *= self._embedding_scale
-        if self._positions is not None:
-            first += self._positions[plan.positions]
+        if weights.positions is not None:
+            first += weights.positions[plan.positions]
         forward = Forward(plan, first.clone(), first)
-        hidden = run_blocks(self._blocks, self._final_norm, forward, self._hidden.dtype)
+        hidden = run_blocks(weights.blocks, weights.final_norm, forward, self._hidden.dtype)
         self._hidden[plan.slots] = hidden
 
 

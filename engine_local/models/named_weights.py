@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from logprobe.engine_local.models.ops import Convolution, Linear, Norm
+from logprobe.engine_local.models.ops import Convolution, Linear, LowRank, Norm
 from logprobe.engine_local.models.weight import Weight
 from logprobe.engine_local.probe import UnfitError
 
@@ -17,17 +17,21 @@ class Weights:
     """The weights under one module. `weights / "mlp"` are those of its part `mlp`.
 
     Names are those inside transformers' decoder, such as `layers.0.mlp.up_proj.weight`. The head
-    is `lm_head`.
+    is `lm_head`. An adapter's `low_rank` changes go by the names of their layers.
     """
 
     def __init__(
-        self, named: Mapping[str, Weight], prefix: str = "", taken: set[str] | None = None
+        self,
+        named: Mapping[str, Weight],
+        low_rank: Mapping[str, LowRank] | None = None,
+        prefix: str = "",
+        taken: set[str] | None = None,
     ) -> None:
-        self._named, self._prefix = named, prefix
+        self._named, self._low_rank, self._prefix = named, low_rank or {}, prefix
         self._taken = set() if taken is None else taken
 
     def __truediv__(self, module: str | int) -> Weights:
-        return Weights(self._named, f"{self._prefix}{module}.", self._taken)
+        return Weights(self._named, self._low_rank, f"{self._prefix}{module}.", self._taken)
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._named
@@ -42,11 +46,12 @@ class Weights:
         return weight
 
     def require_all_taken(self) -> None:
-        if left := self._named.keys() - self._taken:
+        if left := {*self._named, *self._low_rank} - self._taken:
             raise UnfitError(f"its weight {min(left)} would be left unused")
 
     def linear(self, name: str) -> Linear:
-        return Linear(self[f"{name}.weight"], self._bias(name))
+        self._taken.add(layer := self._prefix + name)
+        return Linear(self[f"{name}.weight"], self._bias(name), self._low_rank.get(layer))
 
     def convolution(self, name: str) -> Convolution:
         return Convolution(self[f"{name}.weight"][:, 0], self._bias(name))

@@ -5,6 +5,7 @@ Each docstring is the definition that every device follows. `x` is the op's inpu
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,28 @@ class Linear:
 
     weight: Weight
     bias: Weight | None = None
+    low_rank: LowRank | None = None
+    """Never set for the head or an expert."""
+
+    def outputs(self, choose: Callable[[Weight], Weight]) -> Linear:
+        """A part of this layer. `choose` picks along the first axis."""
+        change = self.low_rank
+        if change:
+            scales = change.scales and choose(change.scales)
+            change = LowRank(change.down, change.up.outputs(choose), scales)
+        return Linear(choose(self.weight), self.bias and choose(self.bias), change)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What an adapter makes of a layer's result y: y * scales + up(down @ x).
+
+    `down` is [rank, inputs], and `scales` [outputs]. All are float32, and on the host.
+    """
+
+    down: Weight
+    up: Linear
+    scales: Weight | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import accumulate, pairwise
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -78,22 +80,18 @@ def experts(weights: Weights, count: int, activation: Activation) -> tuple[Mlp, 
 def split(linear: Linear, *sizes: int) -> list[Linear]:
     """The parts of a fused layer whose outputs lie one part after another."""
     ranges = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-    weight, bias = linear.weight, linear.bias
-    return [Linear(weight[rows], None if bias is None else bias[rows]) for rows in ranges]
+    return [linear.outputs(itemgetter(rows)) for rows in ranges]
 
 
 def interleaved(linear: Linear, *, parts: int, groups: int) -> list[Linear]:
     """The parts of a fused layer whose outputs lie as [groups, parts, the rest]."""
+    return [linear.outputs(methodcaller("map", _part, groups, parts, i)) for i in range(parts)]
 
-    def part(index: int) -> Linear:
-        def take(fused: Tensor) -> Tensor:
-            return torch.unflatten(fused, 0, (groups, parts, -1))[:, index].flatten(0, 1)
 
-        return Linear(linear.weight.map(take), linear.bias and linear.bias.map(take))
-
-    return [part(index) for index in range(parts)]
+def _part(fused: Tensor, groups: int, parts: int, index: int) -> Tensor:
+    return torch.unflatten(fused, 0, (groups, parts, -1))[:, index].flatten(0, 1)
 
 
 def transposed(linear: Linear) -> Linear:
     """For a weight that is stored as [inputs, outputs]."""
-    return Linear(linear.weight.map(Tensor.t), linear.bias)
+    return replace(linear, weight=linear.weight.map(Tensor.t))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 from logprobe.engine_local.models import families
@@ -11,6 +12,7 @@ from logprobe.engine_local.models.blocks import Model
 from logprobe.engine_local.models.checkpoint import Checkpoint
 from logprobe.engine_local.models.config import Config
 from logprobe.engine_local.models.named_weights import Weights
+from logprobe.engine_local.models.ops import LowRank
 from logprobe.engine_local.probe import UnfitError
 
 FAMILIES = frozenset(module.name for module in pkgutil.iter_modules(families.__path__))
@@ -28,10 +30,11 @@ def load_family(config: Any) -> Any:
     return importlib.import_module(f"{families.__name__}.{name}")
 
 
-def read_model(checkpoint: Checkpoint) -> Model:
+def read_model(checkpoint: Checkpoint, low_rank: Mapping[str, LowRank] | None = None) -> Model:
     """Raises `UnfitError` unless the family accounts for every config field and every weight."""
     family = load_family(checkpoint.modules.config)
-    config, weights = Config(checkpoint.modules.get_decoder()), Weights(checkpoint.weights)
+    config = Config(checkpoint.modules.get_decoder())
+    weights = Weights(checkpoint.weights, low_rank)
     model: Model = family.read(config, weights)
     config.require_all_read()
     weights.require_all_taken()

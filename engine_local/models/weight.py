@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,20 +19,32 @@ class Weight:
     dtype: torch.dtype
     source: Callable[[slice], Tensor]
     """Reads a range along the first axis."""
+    key: Hashable = field(default_factory=object)
+    """Equal for the same part of the same stored weight, which a runner then holds once."""
 
     def read(self, rows: slice = slice(None)) -> Tensor:
         """On any device, with any strides. The caller copies it, and never writes to it."""
         return self.source(rows)
+
+    def parts(self, numbers: int) -> Iterator[Tensor]:
+        """All of it, in ranges of rows that hold about so many numbers."""
+        step = max(1, numbers // math.prod(self.shape[1:]))
+        return (self.read(slice(first, first + step)) for first in range(0, self.shape[0], step))
 
     @classmethod
     def of(cls, tensor: Tensor) -> Weight:
         """A weight that is already in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach().__getitem__)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
-        """The result of `change`, which runs at each read, and so should be a view or small."""
-        result = change(torch.empty(self.shape, dtype=self.dtype, device="meta"))
-        return Weight(tuple(result.shape), result.dtype, lambda rows: change(self.read())[rows])
+    def map(self, change: Callable[..., Tensor], *settings: object) -> Weight:
+        """`change(weight, *settings)`, which runs at each read, so should be a view or small."""
+        result = change(torch.empty(self.shape, dtype=self.dtype, device="meta"), *settings)
+        return Weight(
+            tuple(result.shape),
+            result.dtype,
+            lambda rows: change(self.read(), *settings)[rows],
+            (self.key, change, repr(settings)),
+        )
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Weight:
-        return self.map(lambda whole: whole[index])
+        return self.map(operator.getitem, index)

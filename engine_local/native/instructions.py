@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from logprobe.engine_local.models.low_rank import join_low_rank
 from logprobe.engine_local.models.ops import Activation, Convolution, Linear, Norm
 from logprobe.engine_local.models.weight import Weight
 from logprobe.engine_local.native.declarations import constant, structure
@@ -35,21 +37,29 @@ class Instructions:
 
     def project(self, source: Buffer, *linears: Linear) -> list[Buffer]:
         """The result of each, from one product."""
-        sizes = [linear.weight.shape[0] for linear in linears]
-        target = self.program.buffer(sum(sizes))
-        self._product(self.matrices.matrix(*linears), source, target)
-        return split(target, sizes)
+        return split(self._layers(source, linears), [linear.weight.shape[0] for linear in linears])
 
     def project_into(self, source: Buffer, linear: Linear, target: Buffer, adds: bool) -> None:
-        self._product(self.matrices.matrix(linear), source, target, adds=adds)
+        if linear.low_rank:
+            self.combine(target, "ADD" if adds else "SET", self._layers(source, [linear]))
+        else:
+            self._product(self.matrices.matrix(linear), source, target, adds=adds)
 
     def activate(
         self, source: Buffer, gate: Linear | None, up: Linear, activation: Activation
     ) -> Buffer:
         """The first half of an MLP."""
-        matrix = self.matrices.matrix(gate, up, gated=True) if gate else self.matrices.matrix(up)
-        target = self.program.buffer(matrix.outputs)
-        self._product(matrix, source, target, activation=activation_settings(activation))
+        linears, gated = ([gate, up], True) if gate else ([up], False)
+        target, how = self.program.buffer(up.weight.shape[0]), activation_settings(activation)
+        if any(linear.low_rank for linear in linears):
+            sums = self._layers(source, linears, gated)
+            settings = structure(
+                "ActivateRow", activation=how, source=sums, target=target, gated=gated
+            )
+            self.program.for_tokens("activate_row", settings)
+        else:
+            matrix = self.matrices.matrix(*linears, gated=gated)
+            self._product(matrix, source, target, activation=how)
         return target
 
     def normalize(
@@ -102,6 +112,20 @@ class Instructions:
             snapshot_start=self.program.state(channels * (width - 1)),
         )
         self.program.for_batch("convolve", settings)
+        return target
+
+    def _layers(self, source: Buffer, linears: Sequence[Linear], gated: bool = False) -> Buffer:
+        """Their results in a new buffer, with an adapter's part, in the order of their matrix."""
+        matrix = self.matrices.ungated(*linears, gated=gated)
+        target = self.program.buffer(matrix.outputs)
+        self._product(matrix, source, target)
+        if change := join_low_rank(linears):
+            if change.scales:
+                scales = self.matrices.by_output(change.scales, gated)
+                settings = structure("ScaleColumns", scales=scales, target=target)
+                self.program.for_tokens("scale_columns", settings)
+            inner = self._layers(source, [change.down])
+            self._product(self.matrices.ungated(*change.ups, gated=gated), inner, target, adds=True)
         return target
 
     def _product(self, matrix: Any, source: Buffer, target: Buffer, **options: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,13 @@ class Matrices:
         self._threads = threads
         self._rounds = dtype == torch.bfloat16
         self._arithmetic = library.call("bfloat16_arithmetic") if self._rounds else 0
-        self._packed: dict[tuple[bool, tuple[Weight, ...]], Any] = {}
+        self._packed: dict[Hashable, Any] = {}
+        self._base: Matrices | None = None
+
+    def share(self, base: Matrices) -> None:
+        """Uses the matrices that `base` has laid, and so keeps its memory alive."""
+        self._base = base
+        self._packed |= base._packed
 
     def vector(self, values: Weight | Tensor | None) -> Floats | None:
         """A flat copy in float32."""
@@ -45,13 +51,31 @@ class Matrices:
 
     def matrix(self, *linears: Linear, gated: bool = False) -> Any:
         """One matrix with the outputs of all in turn or, if `gated`, of a gate and its values."""
-        key = gated, tuple(linear.weight for linear in linears)
+        key = gated, tuple(linear.weight.key for linear in linears)
         if key not in self._packed:
-            self._packed[key] = self._pack(key[1], gated)
+            self._packed[key] = self._pack([linear.weight for linear in linears], gated)
         matrix = type(self._packed[key]).from_buffer_copy(self._packed[key])
         if any(linear.bias is not None for linear in linears):
             matrix.bias = address(self._biases(linears, gated))
         return matrix
+
+    def ungated(self, *linears: Linear, gated: bool = False) -> Any:
+        """Like `matrix`, but a product with it leaves gates and values apart, in its own order."""
+        matrix = self.matrix(*linears, gated=gated)
+        if gated:
+            matrix.outputs = 2 * (matrix.outputs + -matrix.outputs % self._library.lanes)
+            matrix.gated = False
+        return matrix
+
+    def by_output(self, parts: Sequence[Tensor], gated: bool) -> Floats:
+        """A number for each output of some layers, in the order of their matrix."""
+        lanes = self._library.lanes
+        if gated:
+            halves = [_padded(part, lanes).reshape(-1, lanes) for part in parts]
+            flat = torch.stack(halves, dim=1)
+        else:
+            flat = _padded(torch.cat([part.float() for part in parts]), 2 * lanes)
+        return np.asarray(self.vector(flat))
 
     def _pack(self, weights: Sequence[Weight], gated: bool) -> Any:
         dtype, inputs = self._type_for(weights), weights[0].shape[1]
@@ -86,13 +110,7 @@ class Matrices:
             linear.bias.read().cpu() if linear.bias else torch.zeros(linear.weight.shape[0])
             for linear in linears
         ]
-        lanes = self._library.lanes
-        if gated:
-            halves = [_padded(part, lanes).reshape(-1, lanes) for part in parts]
-            flat = torch.stack(halves, dim=1)
-        else:
-            flat = _padded(torch.cat([part.float() for part in parts]), 2 * lanes)
-        return np.asarray(self.vector(flat))
+        return self.by_output(parts, gated)
 
 
 def _padded(values: Tensor, multiple: int) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 
@@ -29,6 +31,15 @@ _PACKED_FIELDS = (
 )
 
 
+class _Placed(NamedTuple):
+    """A model in the kernels' layout."""
+
+    matrices: Matrices
+    program: Program
+    hidden: Table
+    head: Any
+
+
 class CpuRunner(PackedRunner):
     """Copies the weights, and keeps no reference to `model`. Raises `UnfitError`.
 
@@ -37,6 +48,7 @@ class CpuRunner(PackedRunner):
 
     name = "cpu-kernels"
     repeatable = True
+    weights: _Placed
 
     def __init__(
         self, model: Model, budget: Budget, *, threads: int, dtype: torch.dtype = torch.float32
@@ -52,19 +64,26 @@ class CpuRunner(PackedRunner):
         self._ids = model.embedding.shape[0]
         self._positions = model.positions.shape[0] if model.positions else 2**31
 
-        self._weights, self._program = Arena(), Program(library)
-        matrices = Matrices(library, self._weights, threads, dtype)
-        hidden = Translation(self._program, matrices).model(model)
-        self._head = matrices.matrix(model.head)
+        self._dtype = dtype
+        self.weights = self.place(model)
         kind = constant("SOFT_CAP" if model.softcap else "IDENTITY")
         self._cap = structure("Activation", kind=kind, limit=model.softcap or 0)
 
         self._cache = reserve(size.slots * self._program.slot_size + _OVERREAD)
-        self._hidden = self._table(hidden)
+        self._hidden = self._table(self.weights.hidden)
         self._states = reserve(self.snapshots * self._program.snapshot_size, huge_pages=True)
         self._scratch = reserve(self.step_tokens * self._program.scratch_size, huge_pages=True)
         self._logits = reserve(self.head_rows * self.vocab_size, huge_pages=True)
         self._touch()
+
+    def place(self, model: Model, base: _Placed | None = None) -> _Placed:
+        """`weights` for a model with the same ops and sizes. What `base` holds is not copied."""
+        matrices = Matrices(self._library, Arena(), self.arrays.threads, self._dtype)
+        if base:
+            matrices.share(base.matrices)
+        program = Program(self._library)
+        hidden = Translation(program, matrices).model(model)
+        return _Placed(matrices, program, hidden, matrices.matrix(model.head))
 
     def forward(self, batch: Packed) -> None:
         fields = {
@@ -95,9 +114,13 @@ class CpuRunner(PackedRunner):
         logits = self._logits[:count].reshape(len(slots), self.vocab_size)
         rows = self._hidden, np.ascontiguousarray(slots, np.int64), len(slots)
         self._library.call(
-            "project_picked", self.arrays.threads, self._head, self._cap, *rows, logits
+            "project_picked", self.arrays.threads, self.weights.head, self._cap, *rows, logits
         )
         return logits
+
+    @property
+    def _program(self) -> Program:
+        return self.weights.program
 
     def _table(self, table: Table) -> Floats:
         """[heads, slots, size]"""

@@ -47,6 +47,8 @@ class Scheduler:
         self._waiting = 0
         self._may_admit = False
         """A stream or room has come since the last try."""
+        self._turn = 0
+        """The weights that had the last step in which several wanted one."""
 
     def __bool__(self) -> bool:
         return bool(self._requests)
@@ -93,11 +95,11 @@ class Scheduler:
             self.finish(seats[halted])
 
     def plan(self, only: int | None = None) -> Plan:
-        """The next step, of all requests or of `only` one."""
+        """The next step, of all requests for one set of weights, or of `only` one request."""
         self._seat_new_tokens()
         if self._may_admit:
             self._admit()
-        return self._planner.plan(self.table.seats if only is None else self._seats_of(only))
+        return self._planner.plan(self._take_turn() if only is None else self._seats_of(only))
 
     def plan_ahead(self, running: Plan, draw_order: Ints) -> Plan | None:
         """The step after `running`, where that can only be one more token for the same streams.
@@ -134,6 +136,16 @@ class Scheduler:
         if plan.ahead or following:
             self._unseat(table.seats)  # their paths end in nodes that will never be computed
         return requests
+
+    def _take_turn(self) -> Ints:
+        """The streams of the weights that are next in a round of all that have any."""
+        seats = self.table.seats
+        weights = self.table.weights[seats]
+        if weights.any():
+            later = weights[weights > self._turn]
+            self._turn = int((later if len(later) else weights).min())
+            seats = seats[weights == self._turn]
+        return seats
 
     def _seats_of(self, request: int) -> Ints:
         seats: Ints = self.table.seats[self.table.request[self.table.seats] == request]
@@ -187,7 +199,8 @@ class Scheduler:
         ids = [*stream.ids[shared:], *stream.reply]
         keys = tree_keys(ids, task.images) if task.images else ids
         # One spare slot for each running stream, or the newcomer would be the next to go.
-        slots = self.tree.attach(path[-1] if path else root(task.cache_salt), keys, running)
+        start = path[-1] if path else root(task.cache_salt, stream.weights)
+        slots = self.tree.attach(start, keys, running)
         if slots is None:
             return None
         path += slots

@@ -53,10 +53,11 @@ class Stream:
     ban = _NO_BIAS
     """Of the end tokens, before `min_tokens`."""
 
-    def __init__(self, request: int, index: int, task: Task) -> None:
+    def __init__(self, request: int, index: int, task: Task, weights: int) -> None:
         self.request = request
         self.index = index
         self.task = task
+        self.weights = weights
         self.ids = task.ids if isinstance(task.ids, list | tuple) else np.array(task.ids).tolist()
         self.shared = 0
         """How many of the first `ids` are also those of the request's previous task."""
@@ -68,9 +69,9 @@ class Stream:
         """Positions and their rows, for a `prompt_report`."""
 
 
-def make_streams(request: int, tasks: Sequence[Task]) -> list[Stream]:
+def make_streams(request: int, tasks: Sequence[Task], weights: int) -> list[Stream]:
     """Siblings have most of their prompt and settings in common, and that is looked at once."""
-    streams = [Stream(request, index, task) for index, task in enumerate(tasks)]
+    streams = [Stream(request, index, task, weights) for index, task in enumerate(tasks)]
     before: Stream | None = None
     trunk: Sequence[int] = ()
     for stream in streams:

@@ -49,6 +49,7 @@ class _Progress:
     stream: NDArray[np.object_]
     running: Flags
     request: Ints
+    weights: Ints
     prompt: Ints
     """The prompt's length."""
     generated: Ints
@@ -234,6 +235,7 @@ def _progress(newcomer: Newcomer) -> tuple[Any, ...]:
         stream,
         True,
         stream.request,
+        stream.weights,
         prompt,
         generated,
         task.max_tokens,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -39,12 +39,19 @@ class Loader:
     repeatable: bool = False
     pools: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Keys and values, by the id of the op that writes them."""
-    _joined: dict[tuple[Weight, ...], Tensor] = field(default_factory=dict)
+    _joined: dict[Hashable, Tensor] = field(default_factory=dict)
     _tables: dict[Rope, Tensor] = field(default_factory=dict)
+    _caches: list[Tensor] = field(default_factory=list)
+    _to_reuse: Iterator[Tensor] | None = None
+
+    def another(self, *, shares_weights: bool) -> Loader:
+        """For a model with the same ops and sizes, whose ops get the very same caches."""
+        joined = dict(self._joined) if shares_weights else {}
+        return replace(self, pools={}, _joined=joined, _to_reuse=iter(self._caches))
 
     def join(self, weights: Sequence[Weight]) -> Tensor:
         """The weights end to end along their first axis. A tied weight is placed once."""
-        if (key := tuple(weights)) not in self._joined:
+        if (key := tuple(weight.key for weight in weights)) not in self._joined:
             sizes, rest = [weight.shape[0] for weight in weights], weights[0].shape[1:]
             joined = torch.empty(sum(sizes), *rest, dtype=self.dtype, device=self.device)
             count = max(1, _NUMBERS_AT_A_TIME // joined[0].numel())
@@ -67,6 +74,13 @@ class Loader:
             both = torch.stack(rope.tables(self.cache.context_length), dim=1)
             self._tables[rope] = both.to(self.device)
         return self._tables[rope]
+
+    def cache_table(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """What an op keeps for each slot or each snapshot."""
+        if self._to_reuse is not None:
+            return next(self._to_reuse)
+        self._caches.append(self.zeros(*shape, dtype=dtype))
+        return self._caches[-1]
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)

@@ -32,7 +32,7 @@ class GpuConvolution:
         self._weight, self._bias = loader.vector(op.weight), loader.vector(op.bias)
         self._channels, self._width = op.weight.shape
         shape = loader.cache.snapshots, self._width - 1, self._channels
-        self._snapshots = loader.zeros(*shape, dtype=torch.float32)
+        self._snapshots = loader.cache_table(*shape, dtype=torch.float32)
 
     def __call__(self, inputs: Tensor, plan: Plan, *, silu: bool) -> Tensor:
         """[tokens, channels], which may be columns of a wider tensor, to the same in float32."""

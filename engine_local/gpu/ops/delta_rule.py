@@ -26,7 +26,7 @@ class GpuDeltaRule:
         self._rates = loader.vector(op.log_rate), loader.vector(op.decay_bias)
         self._sizes = op.heads, op.key_heads, op.key_size, op.value_size
         shape = loader.cache.snapshots, op.heads, op.value_size, op.key_size
-        self._snapshots = loader.zeros(*shape, dtype=torch.float32)
+        self._snapshots = loader.cache_table(*shape, dtype=torch.float32)
 
     def __call__(self, rows: Tensor, forward: Forward) -> Tensor:
         plan, (heads, _, key_size, value_size) = forward.plan, self._sizes

@@ -19,7 +19,7 @@ class Heads:
     def __init__(self, op: Attention, loader: Loader) -> None:
         if op.keys_from is None:  # one more slot, for the tokens that pad a step
             shape = loader.cache.slots + 1, op.key_heads, op.head_size
-            loader.pools[id(op)] = loader.zeros(*shape), loader.zeros(*shape)
+            loader.pools[id(op)] = loader.cache_table(*shape), loader.cache_table(*shape)
         self.keys, self.values = loader.pools[id(op.keys_from or op)]
         self._tables = None if op.rope is None else loader.tables(op.rope)
         self._norms: list[object] = []

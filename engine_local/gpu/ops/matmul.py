@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from logprobe.engine_local.gpu.ops.common import Loader
+from logprobe.engine_local.models.low_rank import join_low_rank
 from logprobe.engine_local.models.ops import Linear
 from logprobe.engine_local.models.weight import Weight
 
@@ -55,9 +56,21 @@ class Matrix:
             pairs = zip(layers, self.sizes, strict=True)
             self.bias = loader.join([one.bias or Weight.of(torch.zeros(n)) for one, n in pairs])
         self._repeatable = loader.repeatable
+        self._low_rank = self._scales = None
+        if change := join_low_rank(layers):
+            self._low_rank = Matrix([change.down], loader), Matrix(change.ups, loader)
+            if change.scales:
+                self._scales = loader.vector(Weight.of(torch.cat(change.scales)))
 
     def __call__(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """[n, inputs] to [n, outputs]. With `dtype`, the sums are not rounded to the rows' type."""
+        out = self._product(rows, dtype)
+        if self._low_rank is None:
+            return out
+        down, up = self._low_rank
+        return (out if self._scales is None else out.mul_(self._scales)).add_(up(down(rows), dtype))
+
+    def _product(self, rows: Tensor, dtype: torch.dtype | None) -> Tensor:
         if self._repeatable:
             return self._launch(rows, rows.new_empty(len(rows), len(self.weight), dtype=dtype))
         if dtype in (None, rows.dtype):

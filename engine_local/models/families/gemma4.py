@@ -9,7 +9,7 @@ from logprobe.engine_local.models import parts
 from logprobe.engine_local.models.blocks import Block, Model, Parallel
 from logprobe.engine_local.models.config import Config
 from logprobe.engine_local.models.named_weights import Weights
-from logprobe.engine_local.models.ops import Attention, Experts, Linear, Norm, TokenInput
+from logprobe.engine_local.models.ops import Attention, Experts, Norm, TokenInput
 from logprobe.engine_local.models.weight import Weight
 
 
@@ -60,7 +60,7 @@ def read(config: Config, weights: Weights) -> Model:
         norm_weight = weights["per_layer_projection_norm.weight"].map(lambda w: w.float() / 2**0.5)
         op = TokenInput(
             gate=own.linear("per_layer_input_gate"),
-            project=Linear(weights["per_layer_model_projection.weight"][part]),
+            project=weights.linear("per_layer_model_projection").outputs(lambda w: w[part]),
             norm=Norm(norm_weight, epsilon * hidden),
             embedding=weights["embed_tokens_per_layer.weight"][:, part],
             embedding_scale=(size / 2) ** 0.5,

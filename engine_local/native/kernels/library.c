@@ -2,5 +2,6 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "experts.h"
+#include "low_rank.h"
 #include "rows.h"
 #include "tokens.h"

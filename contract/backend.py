@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from logprobe.contract.capabilities import Capabilities
-from logprobe.contract.errors import ModelError, UnsupportedError
+from logprobe.contract.errors import LoadError, ModelError, UnsupportedError
 from logprobe.contract.events import Event
 from logprobe.contract.jobs import Job, Prompt
 from logprobe.contract.rows import Floats
@@ -33,6 +34,8 @@ class Backend(ABC):
 
     capabilities: Capabilities
     tokenizer: Tokenizer | None = None
+    is_adapter: bool = False
+    """It came from `with_adapter`, so a request that names no model never means this one."""
 
     @abstractmethod
     def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
@@ -48,6 +51,17 @@ class Backend(ABC):
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         """A vector for each text, none of which is cut. Goes with `capabilities.embeddings`."""
         raise UnsupportedError("This model cannot embed texts.", param="model")
+
+    def with_adapter(self, folder: str | Path) -> Backend:
+        """Another backend: this one's base under the LoRA adapter in a PEFT folder.
+
+        This one serves on meanwhile, and each is closed by itself. Raises `LoadError`.
+        """
+        raise LoadError("This model takes no adapters: that needs the option swappable.")
+
+    def with_weights(self, folder: str | Path) -> Backend:
+        """Like `with_adapter`, for a folder with all the weights of the same architecture."""
+        raise LoadError("This model takes no new weights: that needs the option swappable.")
 
     def healthy(self) -> bool:
         """False once the backend can serve nothing more."""

@@ -18,21 +18,29 @@ def load_torch(
     cache_gb: float | None = None,
     runner: str | None = None,
     repeatable: bool = False,
+    swappable: bool = False,
 ) -> TokenBackend:
-    """Loads a causal language or vision model by hub id or folder. Raises `LoadError`.
+    """Loads a causal language or vision model, or a LoRA adapter, by hub id or folder.
 
     `runner` insists on the runner of that name, and `repeatable` on one whose values do not depend
     on the batch or the cache. The kernels take no images, so with them a vision model serves text.
+    `swappable` allows `with_adapter` and `with_weights`, and so insists on the kernels, as an
+    adapter does. Raises `LoadError`.
     """
     require("torch", "torch", "transformers", "jinja2", "PIL")
     from logprobe.adapters.huggingface.images import load_images
+    from logprobe.adapters.huggingface.swappable import find_adapter, load_swappable
     from logprobe.adapters.huggingface.tokenizer import HFTokenizer, load_tokenizer
     from logprobe.engine_local.pytorch.build import TORCH_RUNNERS, Options, choose_runner
     from logprobe.engine_local.pytorch.vision_build import build_vision_runner
     from logprobe.engine_local.pytorch.weights import StoredModel, has_vision
 
+    adapter = find_adapter(model)
+    options = Options(max_model_len, cache_gb, runner, repeatable, swappable or bool(adapter))
+    if options.swappable:
+        return load_swappable(model, adapter, options, device=device, dtype=dtype)
     stored = StoredModel(model, device=device, dtype=dtype)
-    options, ends = Options(max_model_len, cache_gb, runner, repeatable), stored.end_ids()
+    ends = stored.end_ids()
     on_torch = options.runners(stored.device)[-1] in TORCH_RUNNERS
     images = load_images(model, stored.config) if on_torch and has_vision(stored.config) else None
     if images is None:

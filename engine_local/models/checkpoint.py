@@ -69,6 +69,13 @@ class Checkpoint:
         return cls(modules, weights, contents)
 
 
+def family_weight_name(stored_name: str) -> str:
+    """What families call a tensor of a file."""
+    for old, new in _RENAMES.items():
+        stored_name = re.sub(old, new, stored_name)
+    return stored_name
+
+
 def _text_tensors(model: Any) -> dict[str, Tensor]:
     """By the names that families use. Tied weights are one object."""
     head = model.get_output_embeddings().state_dict(prefix="lm_head.", keep_vars=True)
@@ -83,9 +90,7 @@ def _text_weights(modules: Any, in_files: Mapping[str, Weight]) -> dict[str, Wei
     )
     needed, weights = _text_tensors(modules), {}
     for stored_name, weight in in_files.items():
-        name = stored_name
-        for old, new in _RENAMES.items():
-            name = re.sub(old, new, name)
+        name = family_weight_name(stored_name)
         is_text = not has_parts or "language_model." in stored_name or name.startswith("lm_head.")
         if is_text and (name in needed or not unused.search(stored_name)):
             weights[name] = weight

@@ -100,3 +100,12 @@ class Config:
             factor = getattr(self._decoder.rotary_emb, f"{prefix}attention_scaling")
             self._ropes[layer_type] = Rope(tuple(frequencies.tolist()), float(factor))
         return self._ropes[layer_type]
+
+
+def first_difference(model: Any, other: Any) -> str | None:
+    """A field of two transformers models' configs by which their text parts compute otherwise."""
+    ours, theirs = (one.get_decoder().config for one in (model, other))
+    declared = {field.name for field in dataclasses.fields(ours)} - _NO_ARITHMETIC
+    names = ["model_type", "max_position_embeddings", "per_layer_config", *sorted(declared)]
+    first, second = ours.to_dict(), theirs.to_dict()
+    return next((name for name in names if first.get(name) != second.get(name)), None)

@@ -30,6 +30,7 @@ def stored_weights(path: Path) -> dict[str, Weight]:
     The safetensors library checks the file, but does not read it here: it keeps all of a file
     mapped, and every page that was touched would count as memory until the last tensor is done.
     """
+    stamp = _stamp(path)
     with safe_open(path, "pt"), path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(length))
@@ -39,12 +40,21 @@ def stored_weights(path: Path) -> dict[str, Weight]:
         if (dtype := _TYPES.get(entry["dtype"])) is None:
             raise UnfitError(f"its weight {name} is of the type {entry['dtype']}")
         start, end = (_LENGTH_BYTES + length + offset for offset in entry["data_offsets"])
-        weights[name] = _mapped(path, range(start, end), tuple(entry["shape"]), dtype)
+        weights[name] = _mapped(path, stamp, range(start, end), tuple(entry["shape"]), dtype)
     return weights
 
 
-def _mapped(path: Path, place: range, shape: tuple[int, ...], dtype: torch.dtype) -> Weight:
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _mapped(
+    path: Path, stamp: tuple[int, int], place: range, shape: tuple[int, ...], dtype: torch.dtype
+) -> Weight:
     def read(rows: slice) -> Tensor:
+        if _stamp(path) != stamp:
+            raise UnfitError(f"the file {path} has been written again since it was opened")
         mapped = np.memmap(path, np.uint8, "c", place.start, len(place))
         return torch.from_numpy(mapped).view(dtype).view(shape)[rows]
 

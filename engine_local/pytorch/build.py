@@ -39,15 +39,17 @@ class Options:
     cache_gb: float | None = None
     runner: str | None = None
     repeatable: bool = False
+    swappable: bool = False
 
     def runners(self, device: torch.device) -> tuple[str, ...]:
         """The names of those that may serve, fastest first."""
         kernels = "gpu-kernels" if device.type == "cuda" else "cpu-kernels"
-        names = (kernels,) if self.repeatable else (kernels, *TORCH_RUNNERS)
+        names = (kernels,) if self.repeatable or self.swappable else (kernels, *TORCH_RUNNERS)
         if self.runner is None:
             return names
         if self.runner not in names:
             kind = "repeatable runner" if self.repeatable else "runners"
+            kind = "runner with adapters or new weights" if self.swappable else kind
             choices = f"the {kind} for this model on {device.type}: {', '.join(names)}"
             raise OptionError("runner", f"cannot be '{self.runner}'. Choose from {choices}.")
         return (self.runner,)
@@ -121,7 +123,8 @@ def choose_runner(source: StoredModel | LoadedModel, options: Options) -> Runner
         return first_that_serves(f"'{source.name}'", candidates, check)
     except UnfitError as error:
         if len(names) == 1:
-            raise LoadError(f"{names[0]} cannot serve '{source.name}': {error}.") from error
+            why = " Adapters and new weights need the kernels." * options.swappable
+            raise LoadError(f"{names[0]} cannot serve '{source.name}': {error}.{why}") from error
         message = f"'{source.name}' does not score as a causal language model: {error}."
         raise LoadError(message) from error
 

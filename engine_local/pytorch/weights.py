@@ -42,10 +42,15 @@ _PACKED_WEIGHT = re.compile(
 class StoredModel:
     """A model by hub id or folder, loaded no further than its runner needs. Runs no remote code.
 
-    `dtype="auto"` is float32 on the CPU, and the stored type on a GPU. Raises `LoadError`.
+    `dtype="auto"` is float32 on the CPU, and the stored type on a GPU. A folder that also holds an
+    adapter is refused, unless `beside_adapter` says that the caller sees to it. Raises `LoadError`.
     """
 
-    def __init__(self, name: str, *, device: str = "auto", dtype: str = "auto") -> None:
+    def __init__(
+        self, name: str, *, device: str = "auto", dtype: str = "auto", beside_adapter: bool = False
+    ) -> None:
+        if not beside_adapter:
+            _refuse_adapter(name)
         self.name, self.device, self.config = name, _device(device), _load_config(name)
         self.dtype: torch.dtype | None = torch.float32
         """None leaves it to the stored weights."""
@@ -55,16 +60,18 @@ class StoredModel:
         if self.device.type == "cpu" and self._quantisation.get("quant_method") == "mxfp4":
             self._quantisation["dequantize"] = True  # or transformers may fetch kernels to run
         self._loaded: Any = None
+        self._checkpoint: Checkpoint | None = None
         _warn_of_own_code(name, self.config)
 
     def checkpoint(self) -> Checkpoint:
         """Leaves the weights in their files, unless it takes transformers to make sense of them."""
-        if self._loaded is None and not self._quantisation:
+        if self._checkpoint is None and self._loaded is None:
             try:
-                return self._in_files()
+                self._checkpoint = self.in_files()
             except (UnfitError, SafetensorError, OSError, ValueError, KeyError) as error:
                 _log.info("'%s' is loaded whole, by transformers: %s", self.name, error)
-        return Checkpoint.of(self._load(images=False))
+        self._checkpoint = self._checkpoint or Checkpoint.of(self._load(images=False))
+        return self._checkpoint
 
     def model(self, *, images: bool = False) -> Any:
         """Without `images`, a vision model's encoder is left out where transformers can do that."""
@@ -83,7 +90,10 @@ class StoredModel:
         both = whole and has_vision(self.config)
         return AutoModelForImageTextToText if both else AutoModelForCausalLM
 
-    def _in_files(self) -> Checkpoint:
+    def in_files(self) -> Checkpoint:
+        """Reads nothing but safetensors files in the model's own folder. Raises `UnfitError`."""
+        if self._quantisation:
+            raise UnfitError("it is quantised")
         if getattr(self.config, "transformers_weights", None):
             raise UnfitError("its config names the file of its weights")
         try:
@@ -91,6 +101,8 @@ class StoredModel:
         except OSError:
             index = cached_file(self.name, SAFE_WEIGHTS_INDEX_NAME)
             files = get_checkpoint_shard_files(self.name, index)[0]
+            if any(Path(file).parent != Path(str(index)).parent for file in files):
+                raise UnfitError("its index names a file in another folder") from None
         weights = {n: w for file in files for n, w in stored_weights(Path(str(file))).items()}
         with torch.device("meta"):
             modules = self._loader(images=False).from_config(
@@ -102,6 +114,7 @@ class StoredModel:
         if self._loaded is not None:
             return self._loaded
         name = self.name
+        _refuse_adapter(name)  # transformers would apply it too, if peft is installed
         try:
             model, report = self._loader(images).from_pretrained(
                 name,
@@ -162,13 +175,16 @@ def _warn_of_own_code(name: str, config: Any) -> None:
         _log.warning(message, name, own, config.model_type)
 
 
-def _load_config(name: str) -> Any:
-    with contextlib.suppress(OSError):  # a wrong name gets its own message below
+def _refuse_adapter(name: str) -> None:
+    with contextlib.suppress(OSError):  # a wrong name gets its own message with the config
         if find_adapter_config_file(name):
             raise LoadError(
                 f"'{name}' holds an adapter (adapter_config.json), which would be left out. Merge "
                 "it with peft's merge_and_unload, and save the result without the adapter's files."
             )
+
+
+def _load_config(name: str) -> Any:
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise LoadError(f"The folder '{name}' has no config.json, so it holds no model.")
     try:

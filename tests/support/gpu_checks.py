@@ -3,6 +3,8 @@
 On a machine with no card, the kernels run in Triton's interpreter, without graphs.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 
@@ -12,10 +14,13 @@ from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.budget import Budget
 from logprobe.engine_local.gpu.arrays import TritonArrays
 from logprobe.engine_local.gpu.runner import GpuRunner
-from logprobe.engine_local.models.read import from_transformers
+from logprobe.engine_local.models.adapter import adapted_model
+from logprobe.engine_local.models.adapter_config import AdapterConfig
+from logprobe.engine_local.models.checkpoint import Checkpoint
+from logprobe.engine_local.models.read import from_transformers, read_model
 from logprobe.engine_local.packing import Packed
 from support.families import FAMILIES
-from support.models import VOCAB, assert_output_matches, plain_logprobs
+from support.models import VOCAB, assert_output_matches, plain_logprobs, side_by_side
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
@@ -37,9 +42,9 @@ def tiny(family, **options):
     return FAMILIES[family](max_position_embeddings=CONTEXT, **options)
 
 
-def runner_for(model, dtype=torch.float32, repeatable=False):
+def runner_for(model, dtype=torch.float32, repeatable=False, blocks=None):
     budget = Budget(CONTEXT, True, 2**28 if CUDA else 2**24)
-    blocks = from_transformers(model)
+    blocks = blocks or from_transformers(model)
     return GpuRunner(blocks, budget, device=DEVICE, dtype=dtype, repeatable=repeatable)
 
 
@@ -104,6 +109,48 @@ def check_engine(model, runner, length=300):
         ]
         for task, output in zip(tasks, engine.run(tasks), strict=True):
             assert_output_matches(model, task, output)
+
+
+@torch.no_grad()
+def _adapt(model, dora):
+    """Merges a random adapter into every linear layer but the head, and gives its tensors."""
+    tensors = {}
+    for name, layer in model.model.named_modules(prefix="base_model.model.model"):
+        if isinstance(layer, torch.nn.Linear):
+            a, b = 0.1 * torch.randn(4, layer.in_features), 0.1 * torch.randn(layer.out_features, 4)
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+            layer.weight += 2 * b @ a
+            if dora:
+                layer.weight *= torch.empty(layer.out_features, 1).uniform_(0.8, 1.2)
+                tensors[f"{name}.lora_magnitude_vector"] = layer.weight.norm(dim=1)
+    return AdapterConfig({"r": 4, "lora_alpha": 8, "use_dora": dora}), tensors
+
+
+def check_adapters(family, **options):
+    """A base, a LoRA, a DoRA and a new base get the same prompt at once, and share one cache."""
+    models = [tiny(family, **options) for _ in range(4)]
+    base = Checkpoint.of(models[0])
+    runner = runner_for(None, blocks=read_model(base))
+    engine, k = Engine(runner), Readout(5)
+    adapters = [adapted_model(base, *_adapt(m, dora=m is models[2])) for m in models[1:]][:2]
+    engine.weights[3] = runner.place(from_transformers(models[3]))
+
+    def serve(ids, *numbers):
+        task = Task(ids=ids, max_tokens=9 if CUDA else 2, logprobs=k, prompt_logprobs=k)
+        for number, output in zip(numbers, side_by_side(engine, task, numbers), strict=True):
+            assert_output_matches(models[number], task, output)
+
+    ids = np.random.default_rng(3).integers(3, VOCAB, 1100 if CUDA else 3).tolist()
+    with ThreadPoolExecutor(1) as thread:  # as in a server, while the engine captures graphs
+        placed = thread.map(runner.place, adapters, [engine.weights[0]] * 2)
+        if CUDA:
+            serve(ids[:300], 3)
+    engine.weights |= dict(enumerate(placed, 1))
+    serve(ids, 0, 1, 2, 3)
+    if CUDA:  # the others go on, and capture more graphs, once the first weights are gone
+        del engine.weights[0], engine.weights[3]
+        serve(ids[:-40:-1], 1)
+        serve(ids[:-90:-1], 2, 1)
 
 
 def check_rounding(family, dtype=torch.bfloat16, repeatable=False):

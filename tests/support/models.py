@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from logprobe.engine_local.engine import join_outputs
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 VOCAB = 131
@@ -73,3 +75,14 @@ def assert_output_matches(model, task, output, tolerance=1e-3):
     assert len(output.ids) == task.max_tokens or output.finish == "stop"
     if task.logprobs is not None and output.ids:
         assert_rows_match(output.rows, plain[size - 1 : -1], output.ids, tolerance)
+
+
+def side_by_side(engine, task, weights):
+    """The outputs of one task under each of these weights, all asked for at once."""
+    outputs = {engine.add([task], number): [] for number in weights}
+    while engine.busy:
+        for request, output in engine.step():
+            if isinstance(output, Exception):
+                raise output
+            outputs[request].append(output)
+    return list(map(join_outputs, outputs.values()))

@@ -34,6 +34,10 @@ def test_a_family_matches_its_plain_forward(family):
     gpu_checks.check_family(family)
 
 
+def test_adapters_and_new_weights_share_one_cache():
+    gpu_checks.check_adapters("llama", num_hidden_layers=1, num_attention_heads=2)
+
+
 @pytest.mark.parametrize("size", [131, 4200])
 def test_rows_are_reduced_as_by_torch(size):
     gpu_checks.check_rows(size)

@@ -167,13 +167,11 @@ def test_mxfp4_experts_are_read(tmp_path):
     assert_serves(load(tmp_path), model)
 
 
-@pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_refused_by_name(tmp_path, with_base):
-    if with_base:
-        save(tiny_model(), tmp_path)
+def test_an_adapter_is_never_left_out_of_the_weights_beside_it(tmp_path):
+    save(tiny_model(), tmp_path)
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with pytest.raises(LoadError, match=r"holds an adapter.*Merge"):
-        load(tmp_path)
+        StoredModel(str(tmp_path))
 
 
 def test_an_adapter_among_the_weights_is_refused(tmp_path):

@@ -35,7 +35,7 @@ from logprobe.contract import (
     TokenPrompt,
 )
 from logprobe.contract.request_tokenizer import for_requests, tokenizing_for
-from logprobe.contract.threads import in_thread, stop_if_abandoned
+from logprobe.contract.threads import each_in_thread, in_thread, stop_if_abandoned
 
 
 class TokenBackend(Backend):
@@ -80,6 +80,10 @@ class TokenBackend(Backend):
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         return (await in_thread(self._encoder.encode, prompt)).ids
+
+    async def tokenize_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        with tokenizing_for(self.capabilities.context_length, shared_start=True):
+            return [each.ids for each in await each_in_thread(self._encoder.encode, prompts)]
 
     def healthy(self) -> bool:
         return self.model.healthy()

@@ -48,6 +48,10 @@ class Backend(ABC):
         """The ids that the model would see for `prompt`."""
         raise UnsupportedError("This model does not expose its tokenizer.", param="model")
 
+    async def tokenize_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """`tokenize` for prompts that start alike, where each call costs a thread or a trip."""
+        return [await self.tokenize(prompt) for prompt in prompts]
+
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         """A vector for each text, none of which is cut. Goes with `capabilities.embeddings`."""
         raise UnsupportedError("This model cannot embed texts.", param="model")

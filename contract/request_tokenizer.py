@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 from logprobe.contract.admission import check_text
@@ -83,7 +83,7 @@ class _Memory:
 class _Request:
     context_length: int | None
     remembers: bool
-    memories: dict[str, _Memory] = field(default_factory=dict)
+    memories: dict[str, _Memory]
 
 
 _request: ContextVar[_Request | None] = ContextVar("request", default=None)
@@ -91,8 +91,12 @@ _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 @contextmanager
 def tokenizing_for(context_length: int | None, *, shared_start: bool = False) -> Iterator[None]:
-    """Covers this task, and the threads that it awaits, which must take turns."""
-    token = _request.set(_Request(context_length, shared_start))
+    """Covers this task, and the threads that it awaits, which must take turns.
+
+    Within another, it keeps what that one remembers.
+    """
+    memories = outer.memories if (outer := _request.get()) else {}
+    token = _request.set(_Request(context_length, shared_start, memories))
     try:
         yield
     finally:

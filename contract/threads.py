@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 _SMALL = 2**14
@@ -27,6 +28,19 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
         return await asyncio.to_thread(run)
     finally:
         abandoned.set()
+
+
+async def each_in_thread(work: Callable[[S], T], items: Sequence[S]) -> list[T]:
+    """`work` on each item, in one trip to a thread, since a trip can cost more than the work."""
+
+    def run() -> list[T]:
+        results = []
+        for item in items:
+            stop_if_abandoned()
+            results.append(work(item))
+        return results
+
+    return await in_thread(run) if items else []
 
 
 async def in_thread_if_large(

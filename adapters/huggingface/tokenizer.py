@@ -63,6 +63,8 @@ class _TransformersTokenizer(Tokenizer):
             for role, spelling in source.special_tokens_map.items()
             if isinstance(spelling, str) and self.controls.get(spelling, 0) in known
         }
+        own = inspect.signature(source.apply_chat_template).parameters
+        self._reserved = {"messages", *own} - {"documents", "tools"}
         template = source.chat_template
         self.chat_template = template.get("default") if isinstance(template, dict) else template
 
@@ -83,15 +85,13 @@ class _TransformersTokenizer(Tokenizer):
         continue_final_message: bool,
         variables: Mapping[str, Any],
     ) -> str:
-        apply = self._source.apply_chat_template
-        reserved = {"messages", *inspect.signature(apply).parameters} - {"documents", "tools"}
-        if taken := sorted(reserved.intersection(variables)):
+        if taken := sorted(self._reserved.intersection(variables)):
             raise RequestError(
                 f"'{taken[0]}' cannot be set as a template variable.", param="chat_template_kwargs"
             )
         try:
             return str(
-                apply(
+                self._source.apply_chat_template(
                     list(messages),
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,

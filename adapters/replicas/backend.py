@@ -90,6 +90,9 @@ class RayBackend(Backend):
     async def tokenize(self, prompt: Prompt) -> list[int]:
         return list(await self._call("tokenize", prompt))
 
+    async def tokenize_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        return list(await self._call("tokenize_all", prompts))
+
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         return cast(Embeddings, await self._call("embed", texts, dimensions))
 

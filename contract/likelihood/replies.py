@@ -7,18 +7,19 @@ is then put after the generation prompt.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from logprobe.contract.errors import UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Message
 from logprobe.contract.request_tokenizer import for_requests
 from logprobe.contract.sequences import shared_length as shared_length
-from logprobe.contract.threads import in_thread
+from logprobe.contract.threads import each_in_thread, in_thread
 from logprobe.contract.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
-Encode = Callable[[ChatPrompt], Awaitable[Ids]]
+Encode = Callable[[Sequence[ChatPrompt]], Awaitable[list[Ids]]]
 
 SAMPLE = "a"
 _MARK = "zqxjv"
@@ -38,16 +39,19 @@ class Replies:
     graft: _Graft | None = None
     ending: Ids = ()
 
-    async def ids(self, text: str, *, closed: bool) -> Ids | None:
-        """The prompt with the reply `text`, or None if that reply changes what is before it."""
-        ids = await self.encode(_with_reply(self.chat, text, closed=closed))
+    async def ids(self, texts: Sequence[str], *, closed: bool) -> list[Ids | None]:
+        """The prompt with each reply, or None where that reply changes what is before it."""
+        chats = await self.encode([_with_reply(self.chat, text, closed=closed) for text in texts])
+        return await each_in_thread(partial(self._placed, closed=closed), chats)
+
+    def _placed(self, ids: Ids, *, closed: bool) -> Ids | None:
         ids += self.ending if closed else ()
         if self.tokenizer is None:
             kept = self.chat.continue_final_message or _nearly_starts(ids, self.own)
         elif self.graft is None:
             kept = _nearly_starts(ids, self.own) or _spells_on(self.tokenizer, ids, self.own)
         else:
-            return await in_thread(self.graft.onto_prompt, ids)
+            return self.graft.onto_prompt(ids)
         return ids if kept else None
 
 
@@ -60,15 +64,15 @@ async def open_replies(encode: Encode, tokenizer: Tokenizer | None, chat: ChatPr
     chat = replace(
         chat, add_generation_prompt=not prefill, continue_final_message=prefill, skip_reasoning=True
     )
-    own = await encode(chat)
-    sample = await encode(_with_reply(chat, SAMPLE, closed=False))
+    own, sample = await encode([chat, _with_reply(chat, SAMPLE, closed=False)])
     ending = await _ending(encode, tokenizer, chat, sample) if tokenizer else ()
     replies = Replies(encode, tokenizer, chat, own, ending=ending)
     if tokenizer is None:
         if prefill or sample[: len(own)] == own:
             return replies
         # An empty reply has nothing to merge with the prompt's last token.
-        if (await encode(_with_reply(chat, "", closed=True)))[: len(own)] == own:
+        (empty,) = await encode([_with_reply(chat, "", closed=True)])
+        if empty[: len(own)] == own:
             return replies
     elif _spells_on(tokenizer, sample, own):
         return replies
@@ -92,10 +96,10 @@ def unplaceable() -> UnsupportedError:
 async def _ending(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt, sample: Ids) -> Ids:
     """The end token with which the next turn starts, if a finished chat has none, as in GLM's."""
     closed = _with_reply(chat, SAMPLE, closed=True)
-    if await encode(closed) != sample:
+    if await encode([closed]) != [sample]:
         return ()
     turns = (Message("user", "Hi"), Message("assistant", _MARK), Message("user", "Hi"))
-    after = _spell(tokenizer, await encode(replace(closed, messages=turns)))
+    after = _spell(tokenizer, *await encode([replace(closed, messages=turns)]))
     after = after.partition(_MARK.encode())[2].lstrip()
     return tuple(end for end in tokenizer.end_ids if after.startswith(tokenizer.pieces[end]))[:1]
 
@@ -104,8 +108,8 @@ async def _lead(encode: Encode, tokenizer: Tokenizer, chat: ChatPrompt) -> bytes
     """What the template writes before a reply and the generation prompt does not."""
     *earlier, last = (replace(message, parts=()) for message in chat.messages)
     probe = replace(chat, messages=(*earlier, replace(last, content=_MARK)))
-    asked = _spell(tokenizer, await encode(probe))
-    written = _spell(tokenizer, await encode(_with_reply(probe, SAMPLE, closed=False)))
+    chats = await encode([probe, _with_reply(probe, SAMPLE, closed=False)])
+    asked, written = (_spell(tokenizer, ids) for ids in chats)
     if not (_MARK.encode() in asked and _MARK.encode() in written):
         return None
     asked, written = (text.rpartition(_MARK.encode())[2] for text in (asked, written))

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from logprobe.contract.admission import check_count
+from logprobe.contract.admission import check_count, size_of
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import RequestError, UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from logprobe.contract.likelihood.replies import SAMPLE, Replies, open_replies, unplaceable
+from logprobe.contract.likelihood.replies import SAMPLE, Ids, Replies, open_replies, unplaceable
 from logprobe.contract.request_tokenizer import for_requests, tokenizing_for
 from logprobe.contract.sequences import shared_length as shared_length
 from logprobe.contract.special_tokens import missing_prefix
-from logprobe.contract.threads import in_thread
+from logprobe.contract.threads import each_in_thread
 from logprobe.contract.tokenizer import Tokenizer
 
 Candidate = str | Sequence[int]
 T = TypeVar("T", int, bytes)
+
+_BATCH, _BATCH_CHARACTERS, _BATCH_CONTEXTS = 64, 2**11, 2**20
+"""The most candidates in a batch, their characters, and those of their copies of the context."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ async def join(
             replies = await open_replies(partial(_open_ids, backend), backend.tokenizer, context)
             own, source = replies.own, _replies(backend, replies, candidates, end_of_turn)
         else:
-            own = await _open_ids(backend, context)
+            if isinstance(context, TokenPrompt):
+                own = context.ids
+            else:
+                (own,) = await _open_ids(backend, [context])
             source = _continuations(backend, context, own, candidates, end)
         check_count(len(own), room)
         joints = []
@@ -141,45 +147,68 @@ def _indistinct(first: str, second: str) -> RequestError:
     )
 
 
+def _batches(context: Prompt, candidates: Sequence[Candidate]) -> Iterator[Sequence[Candidate]]:
+    """Runs that are tokenised in one call. Little is wasted if one of them is then refused."""
+    most = min(_BATCH, 1 + _BATCH_CONTEXTS // (1 + size_of(context)))
+    batch: list[Candidate] = []
+    for candidate in candidates:
+        batch.append(candidate)
+        if len(batch) == most or sum(map(len, batch)) > _BATCH_CHARACTERS:
+            yield batch
+            batch = []
+    yield batch
+
+
+def _texts(candidates: Sequence[Candidate]) -> list[str]:
+    return [candidate for candidate in candidates if isinstance(candidate, str)]
+
+
 async def _continuations(
     backend: Backend,
     context: TextPrompt | TokenPrompt,
-    own: tuple[int, ...],
+    own: Ids,
     candidates: Sequence[Candidate],
     end: str,
 ) -> AsyncIterator[Joint[int]]:
-    async def followed_by(text: str) -> Joint[int]:
+    async def followed_by(texts: Sequence[str]) -> list[Joint[int]]:
         if isinstance(context, TokenPrompt):
-            return Joint(len(own), await _mid_text_ids(backend, text))
-        return Joint.of(own, await _open_ids(backend, replace(context, text=context.text + text)))
+            return [Joint(len(own), ids) for ids in await _mid_text_ids(backend, texts)]
+        prompts = [replace(context, text=context.text + text) for text in texts]
+        return [Joint.of(own, ids) for ids in await _open_ids(backend, prompts)]
 
-    end_ids = await _mid_text_ids(backend, end) if end else ()
-    for candidate in candidates:
-        if not isinstance(candidate, str):
-            yield Joint(len(own), (*candidate, *end_ids), len(end_ids))
-        elif not end:
-            yield await followed_by(candidate)
-        else:
-            bare, closed = await followed_by(candidate), await followed_by(candidate + end)
-            said = shared_length(bare.tail, closed.tail) if bare.kept == closed.kept else 0
-            yield replace(closed, ending=len(closed.tail) - said)
+    (end_ids,) = await _mid_text_ids(backend, [end]) if end else [()]
+    for batch in _batches(context, candidates):
+        joints = await followed_by(texts := _texts(batch))
+        if end:
+            joints = list(map(_with_ending, joints, await followed_by([t + end for t in texts])))
+        by_text = dict(zip(texts, joints, strict=True))
+        for candidate in batch:
+            if isinstance(candidate, str):
+                yield by_text[candidate]
+            else:
+                yield Joint(len(own), (*candidate, *end_ids), len(end_ids))
+
+
+def _with_ending(bare: Joint[int], closed: Joint[int]) -> Joint[int]:
+    said = shared_length(bare.tail, closed.tail) if bare.kept == closed.kept else 0
+    return replace(closed, ending=len(closed.tail) - said)
 
 
 async def _replies(
     backend: Backend, replies: Replies, candidates: Sequence[Candidate], end_of_turn: bool
 ) -> AsyncIterator[Joint[int]]:
-    async def reply(text: str, *, closed: bool) -> tuple[int, ...]:
-        if (ids := await replies.ids(text, closed=closed)) is not None:
-            return ids
-        if text not in candidates:
-            raise unplaceable()
-        index = candidates.index(text)
-        raise RequestError(
-            f"The chat template cannot write candidate {index} without changing the prompt.",
-            param=f"candidates[{index}]",
-        )
+    async def written(texts: Sequence[str], *, closed: bool) -> dict[str, Ids]:
+        found = {}
+        for text, ids in zip(texts, await replies.ids(texts, closed=closed), strict=True):
+            if ids is None:
+                raise _unwritable(candidates.index(text)) if text in candidates else unplaceable()
+            found[text] = ids
+        return found
 
-    tail: tuple[int, ...] = ()  # all that the template writes after a reply
+    async def reply(text: str, *, closed: bool) -> Ids:
+        return (await written([text], closed=closed))[text]
+
+    tail: Ids = ()  # all that the template writes after a reply
     if end_of_turn:
         sample = await reply(SAMPLE, closed=True)
         tail = sample[shared_length(await reply(SAMPLE, closed=False), sample) :]
@@ -188,17 +217,25 @@ async def _replies(
                 "This model's chat template does not end a turn, so set 'end_of_turn' to false.",
                 param="end_of_turn",
             )
-    for candidate in candidates:
-        if not isinstance(candidate, str):
-            ending = _through_end_token(backend, tail)
-            yield Joint(len(replies.own), (*candidate, *tail[:ending]), ending)
-            continue
-        ids = await reply(candidate, closed=end_of_turn)
-        said = len(ids) - len(tail)
-        if ids[said:] != tail:  # it merged with the reply's end
-            said = shared_length(await reply(candidate, closed=False), ids)
-        ending = _through_end_token(backend, ids[said:])
-        yield Joint.of(replies.own, ids[: said + ending], ending)
+    for batch in _batches(replies.chat, candidates):
+        by_text = await written(_texts(batch), closed=end_of_turn)
+        for candidate in batch:
+            if not isinstance(candidate, str):
+                ending = _through_end_token(backend, tail)
+                yield Joint(len(replies.own), (*candidate, *tail[:ending]), ending)
+                continue
+            said = len(ids := by_text[candidate]) - len(tail)
+            if ids[said:] != tail:  # it merged with the reply's end
+                said = shared_length(await reply(candidate, closed=False), ids)
+            ending = _through_end_token(backend, ids[said:])
+            yield Joint.of(replies.own, ids[: said + ending], ending)
+
+
+def _unwritable(index: int) -> RequestError:
+    return RequestError(
+        f"The chat template cannot write candidate {index} without changing the prompt.",
+        param=f"candidates[{index}]",
+    )
 
 
 def _through_end_token(backend: Backend, tail: Sequence[int]) -> int:
@@ -215,18 +252,19 @@ def _through_end_token(backend: Backend, tail: Sequence[int]) -> int:
     return len(tail)
 
 
-async def _open_ids(backend: Backend, prompt: Prompt) -> tuple[int, ...]:
-    """The ids of `prompt`, without the end-of-text token that some tokenizers append."""
-    if isinstance(prompt, TokenPrompt):
-        return prompt.ids
-    if isinstance(prompt, PlainPrompt) and backend.tokenizer is not None:
-        return await in_thread(_plain_ids, for_requests(backend.tokenizer), prompt)
-    found = await backend.tokenize(prompt)
+async def _open_ids(backend: Backend, prompts: Sequence[TextPrompt | ChatPrompt]) -> list[Ids]:
+    """The ids of prompts of one kind, without the end of text that some tokenizers append."""
+    tokenizer = backend.tokenizer
+    if not prompts:
+        return []
+    if tokenizer is not None and (plain := [p for p in prompts if isinstance(p, PlainPrompt)]):
+        return await each_in_thread(partial(_plain_ids, for_requests(tokenizer)), plain)
+    appended = len(tokenizer.suffix_ids) if tokenizer and prompts[0].add_special_tokens else 0
     # A backend may give numpy's integers.
-    ids = tuple(found if len(found) and type(found[-1]) is int else map(int, found))
-    if prompt.add_special_tokens and backend.tokenizer is not None:
-        return ids[: len(ids) - len(backend.tokenizer.suffix_ids)]
-    return ids
+    return [
+        tuple(ids if len(ids) and type(ids[-1]) is int else map(int, ids))[: len(ids) - appended]
+        for ids in await backend.tokenize_all(prompts)
+    ]
 
 
 def _plain_ids(tokenizer: Tokenizer, prompt: PlainPrompt) -> tuple[int, ...]:
@@ -239,12 +277,19 @@ def _plain_ids(tokenizer: Tokenizer, prompt: PlainPrompt) -> tuple[int, ...]:
     return missing_prefix(tokenizer, ids) + ids if prompt.add_special_tokens else ids
 
 
-async def _mid_text_ids(backend: Backend, text: str) -> tuple[int, ...]:
-    """The ids of `text` alone, without the space that SentencePiece puts at the start of one."""
-    alone = await _open_ids(backend, TextPrompt(text, False))
-    tokenizer = backend.tokenizer
-    if tokenizer is not None and b"".join(tokenizer.pieces[i] for i in alone) == text.encode():
-        return alone
-    lead = await _open_ids(backend, TextPrompt("\n", False))
-    led = await _open_ids(backend, TextPrompt("\n" + text, False))
-    return led[len(lead) :] if led[: len(lead)] == lead else alone
+async def _mid_text_ids(backend: Backend, texts: Sequence[str]) -> list[Ids]:
+    """The ids of each text alone, without the space that SentencePiece puts at the start of one."""
+
+    async def bare(texts: Sequence[str]) -> list[Ids]:
+        return await _open_ids(backend, [TextPrompt(text, False) for text in texts])
+
+    def is_exact(text: str) -> bool:
+        pieces = backend.tokenizer and backend.tokenizer.pieces
+        return bool(pieces and b"".join(pieces[i] for i in found[text]) == text.encode())
+
+    found = dict(zip(texts, await bare(texts), strict=True))
+    if spaced := [text for text in texts if not is_exact(text)]:
+        lead, *led = await bare(["\n", *("\n" + text for text in spaced)])
+        pairs = zip(spaced, led, strict=True)
+        found |= {text: ids[len(lead) :] for text, ids in pairs if ids[: len(lead)] == lead}
+    return [found[text] for text in texts]

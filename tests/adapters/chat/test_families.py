@@ -269,12 +269,12 @@ def test_gpt_oss_may_speak_before_a_call_and_name_the_tool_after_the_channel():
 def test_a_candidate_is_scored_after_the_reasoning_is_closed(name, opening, ending):
     backend = family(name)
 
-    async def encode(prompt):
-        return tuple(await backend.tokenize(prompt))
+    async def encode(prompts):
+        return list(map(tuple, await backend.tokenize_all(prompts)))
 
     async def run():
         replies = await open_replies(encode, backend.tokenizer, ChatPrompt(messages=(QUESTION,)))
-        return replies.own, await replies.ids("Yes", closed=True)
+        return replies.own, *await replies.ids(["Yes"], closed=True)
 
     own, full = map(backend.tokenizer.decode, asyncio.run(run()))
     assert own.endswith(opening) and full.startswith(f"{own}Yes{ending}")

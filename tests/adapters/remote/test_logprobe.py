@@ -113,11 +113,11 @@ def ask_both(backend, ask):
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"])
 def test_a_candidate_is_scored_after_the_same_closed_reasoning(name):
     async def ask(backend):
-        async def encode(prompt):
-            return tuple(await backend.tokenize(prompt))
+        async def encode(prompts):
+            return list(map(tuple, await backend.tokenize_all(prompts)))
 
         replies = await open_replies(encode, backend.tokenizer, QUESTION)
-        return replies.own, await replies.ids("Yes", closed=True)
+        return replies.own, *await replies.ids(["Yes"], closed=True)
 
     direct, proxied = ask_both(family(name), ask)
     assert proxied == direct

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
@@ -18,7 +18,7 @@ from logprobe.cli.listener import (
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
 from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, load_replicas
 from logprobe.cli.server_options import ApiKeys, api_keys, limit
-from logprobe.contract import Backend, LoadError
+from logprobe.contract import Backend, LoadError, Mode
 
 
 @with_model_options
@@ -37,6 +37,9 @@ def serve(
     max_logprobs: Annotated[
         int, typer.Option(min=-1, help="The most alternatives a token; -1 for no limit.")
     ] = 100,
+    logprobs_mode: Annotated[
+        str, typer.Option(help=f"For a request that names none: {', '.join(get_args(Mode))}.")
+    ] = "raw_logprobs",
     ignore_unknown_fields: Annotated[
         bool,
         typer.Option(
@@ -67,6 +70,7 @@ def serve(
     max_messages: Annotated[int | None, limit("Messages, their parts and calls.")] = None,
     max_choices: Annotated[int | None, limit("Prompts times n, or candidates.")] = None,
     max_entries: Annotated[int | None, limit("Logprobs in a reply: positions x (k + 1).")] = None,
+    max_array_mb: Annotated[int | None, limit("The size of a reply of /v1/logprobs.")] = None,
     max_schema_kb: Annotated[int | None, limit("The size of tools, or of a format.")] = None,
     max_images: Annotated[int | None, limit("Images in a request.")] = None,
     max_image_mb: Annotated[int | None, limit("The size of an image file.")] = None,
@@ -91,6 +95,7 @@ def serve(
             "max_messages": max_messages,
             "max_choices": max_choices,
             "max_entries": max_entries,
+            "max_array_mb": max_array_mb,
             "max_schema_kb": max_schema_kb,
             "max_images": max_images,
             "max_image_mb": max_image_mb,
@@ -99,6 +104,7 @@ def serve(
         try:
             settings = Settings(
                 max_logprobs=max_logprobs,
+                logprobs_mode=cast(Mode, logprobs_mode),
                 ignore_unknown_fields=ignore_unknown_fields,
                 allow_image_hosts=tuple(allow_image_host or ()),
                 api_keys=api_keys(api_key),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
 class LogprobeError(Exception):
@@ -80,6 +82,17 @@ class OptionError(LoadError):
         super().__init__(f"'{option}' {reason}")
         self.option = option
         self.reason = reason
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Turns the contract's field names in errors into those that the request used."""
+    try:
+        yield
+    except LogprobeError as error:
+        if error.param is not None:
+            error.param = names.get(error.param, error.param)
+        raise
 
 
 def first_sentence(error: BaseException) -> str:

@@ -65,5 +65,9 @@ class Catalog:
             "owned_by": "logprobe",
             "max_model_len": model.backend.capabilities.context_length,
             **runner,
-            "capabilities": capabilities | {"max_logprobs": model.max_logprobs},
+            "capabilities": capabilities
+            | {
+                "max_logprobs": model.max_logprobs,
+                "default_logprobs_mode": model.settings.logprobs_mode,
+            },
         }

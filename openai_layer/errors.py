@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from logprobe.contract import LogprobeError, RequestError
+from logprobe.contract.errors import renaming as renaming
 
 logger = logging.getLogger("logprobe")
 
@@ -84,17 +84,6 @@ def _not_allowed(scope: Scope, allowed: str) -> Response:
     response = error_response(MethodError(message, code="method_not_allowed"))
     response.headers["Allow"] = allowed
     return response
-
-
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Turns the contract's field names in errors into those that the request used."""
-    try:
-        yield
-    except LogprobeError as error:
-        if error.param is not None:
-            error.param = names.get(error.param, error.param)
-        raise
 
 
 class EnvelopeRoute(APIRoute):

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import get_args
 
 import httpx
+
+from logprobe.contract import Mode
 
 _KEY = re.compile(r"[!-~]+")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
@@ -17,6 +20,7 @@ _LIMITS = (
     "max_messages",
     "max_choices",
     "max_entries",
+    "max_array_mb",
     "max_schema_kb",
     "max_images",
     "max_image_mb",
@@ -30,6 +34,8 @@ class Settings:
 
     max_logprobs: int = 100
     """The most alternatives that a request may ask for. -1 allows the whole vocabulary."""
+    logprobs_mode: Mode = "raw_logprobs"
+    """For a request that names none."""
     ignore_unknown_fields: bool = False
     """Log an unknown field and go on. A known field that cannot be served is still refused."""
     allow_image_hosts: tuple[str, ...] = ()
@@ -43,6 +49,8 @@ class Settings:
     """Of prompts times `n`, of candidates, and of texts to embed, in one request."""
     max_entries: int = 5_000_000
     """Of logprobs in one reply: positions times (k + 1)."""
+    max_array_mb: int = 256
+    """Of a reply of /v1/logprobs."""
     max_schema_kb: int = 1024
     """Of a request's tools, or of its response format, as compact JSON."""
     max_images: int = 64
@@ -63,6 +71,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.max_logprobs < -1:
             raise ValueError(f"max_logprobs must be -1 or more, not {self.max_logprobs}.")
+        if self.logprobs_mode not in (modes := get_args(Mode)):
+            raise ValueError(f"logprobs_mode is one of {', '.join(modes)}.")
         for entry in self.allow_image_hosts:
             _host_and_port(entry)
         for name in _LIMITS:

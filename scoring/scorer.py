@@ -23,11 +23,13 @@ from logprobe.contract import (
     ChatPrompt,
     LogprobeError,
     Message,
+    Mode,
     RequestError,
     TextPrompt,
 )
 from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.contract.logprob_arrays import Logprobs, Query, plan_arrays, score_arrays
 from logprobe.contract.special_tokens import text_prompt
 from logprobe.scoring.compare import WINDOW, Side, compare, name_of
 from logprobe.scoring.files.records import TEXT
@@ -158,6 +160,39 @@ class Scorer:
             for c in found.candidates
         ]
         return sorted(ranked, key=lambda each: (-each.probability, -each.logprob))
+
+    def logprobs(
+        self,
+        sequences: Iterable[Any],
+        *,
+        start: int | Iterable[int] = 1,
+        top_k: int = 0,
+        token_ids: Iterable[Any] | None = None,
+        entropy: bool = False,
+        full: bool = False,
+        logprobs_mode: Mode | None = None,
+        temperature: float = 1.0,
+        cache_salt: str | None = None,
+    ) -> Logprobs:
+        """Scores sequences of token ids from `start` on, as POST /v1/logprobs does.
+
+        Ids may be lists, arrays or tensors. `token_ids` has, for each sequence, the ids to report
+        at each scored position: [positions, m].
+        """
+        self._check_open()
+        query = Query(
+            sequences=sequences,
+            start=start,
+            top_k=top_k,
+            token_ids=token_ids,
+            entropy=entropy,
+            full=full,
+            logprobs_mode=logprobs_mode,
+            temperature=temperature,
+            cache_salt=cache_salt,
+        )
+        plan = plan_arrays(self._backend.capabilities, query)
+        return self._wait(score_arrays(self._backend, plan))
 
     def score_table(
         self,

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from logprobe.adapters.remote.dialects.logprobe_arrays import PARAMS, array_body, array_events
 from logprobe.adapters.remote.dialects.logprobe_replies import StreamReader
 from logprobe.adapters.remote.dialects.logprobe_tokenizer import LogprobeTokenizer
 from logprobe.adapters.remote.dialects.openai import read_usage
@@ -36,14 +37,15 @@ from logprobe.contract import (
     UnsupportedError,
 )
 from logprobe.contract.backend import Embeddings
+from logprobe.contract.errors import renaming
 from logprobe.contract.likelihood.replies import unplaceable
-from logprobe.contract.threads import in_thread
+from logprobe.contract.threads import in_thread, in_thread_if_large
 
 _CARRIED = (
     *("context_length", "vocab_size", "max_logprobs", "chat", "completions", "images"),
     *("prompt_logprobs", "prompt_alternatives", "logprob_token_ids", "logprobs_modes", "sampling"),
     *("floor_is_unmeasured", "formats", "tool_choices", "reasoning_effort", "embeddings"),
-    *("repeatable", "max_completion_logprobs"),
+    *("repeatable", "max_completion_logprobs", "whole_rows"),
 )
 """The capabilities that still hold on this side. A newer upstream may have more."""
 _TEMPLATE_FIELDS = (
@@ -79,7 +81,7 @@ class LogprobeProxy(Backend):
         upstream.explain = _explain
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
-        async with aclosing(merge([self._serve(*pair) for pair in enumerate(jobs)])) as events:
+        async with aclosing(merge(self._sources(jobs))) as events:
             async for event in events:
                 yield event
 
@@ -114,6 +116,29 @@ class LogprobeProxy(Backend):
         if self._encoder.encode(replace(prompt, skip_reasoning=False)).ids != ids:
             raise unplaceable()
         return self._encoder.encode(prompt).ids
+
+    def _sources(self, jobs: Sequence[Job]) -> list[AsyncGenerator[Event, None]]:
+        if self.capabilities.whole_rows and (body := array_body(jobs)):
+            return [self._score(jobs, body)]
+        readouts = (readout for job in jobs for readout in (job.logprobs, job.prompt_logprobs))
+        if any(readout and readout.needs_whole_rows for readout in readouts):
+            raise UnsupportedError(
+                "Through a proxy, whole rows and ids beside the likeliest tokens come only for "
+                "prompts of ids that are scored alike and not continued.",
+                param="whole_rows",
+            )
+        return [self._serve(*pair) for pair in enumerate(jobs)]
+
+    async def _score(self, jobs: Sequence[Job], body: Json) -> AsyncGenerator[Event, None]:
+        url = f"{self._upstream.api}/logprobs"
+        async with self._places.one():
+            with renaming(PARAMS):
+                reply = await self._upstream.download(url, {"model": self.name, **body})
+        with reading():
+            pieces = self.tokenizer.pieces
+            events = await in_thread_if_large(len(reply), array_events, jobs, reply, pieces)
+        for event in events:
+            yield event
 
     async def _serve(self, index: int, job: Job) -> AsyncGenerator[Event, None]:
         chat, context = isinstance(job.prompt, ChatPrompt), self.capabilities.context_length

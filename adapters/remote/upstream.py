@@ -114,6 +114,11 @@ class Upstream:
         with self._reaching():
             return self._parse((await self._send(self._request(url, body), stream=False)).content)
 
+    async def download(self, url: str, body: Json) -> bytes:
+        """`call`, for a reply that is not JSON."""
+        with self._reaching():
+            return (await self._send(self._request(url, body), stream=False)).content
+
     async def stream(self, url: str, body: Json) -> AsyncGenerator[Any, None]:
         """Each JSON value of an event stream, or of one a line. Closing it hangs up."""
         with self._reaching():

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import orjson
 
-from logprobe.contract import Backend, Job, Prompt, Readout, RequestError, TextPrompt, TokenPrompt
+from logprobe.contract import (
+    Backend,
+    Job,
+    Prompt,
+    Readout,
+    RequestError,
+    Rows,
+    TextPrompt,
+    TokenPrompt,
+)
 from logprobe.contract.admission import size_of
 from logprobe.contract.request_tokenizer import tokenizing_for
 from logprobe.openai_layer.settings import Settings
 
-_LISTS = ("prompt", "candidates", "input")
+_LISTS = ("prompt", "candidates", "input", "sequences", "input_ids")
 _SCHEMAS = ("tools", "response_format", "structured_outputs", "text")
+_SAMPLING_SCHEMAS = ("structured_outputs", "json_schema", "regex")
 _CONVERSATIONS = ("messages", "input")
 _PARTS = ("content", "output", "summary", "tool_calls")
 _CONTAINERS = {dict, list}
@@ -87,8 +97,8 @@ def check_body(body: dict[str, Any], settings: Settings) -> None:
         # A list of numbers is one prompt, and a list of objects one conversation.
         if isinstance(items, list) and items and isinstance(items[0], str | list):
             check_choices(len(items) * n, name, settings)
-    for name in _SCHEMAS:
-        if name in body and _size(body[name], name) > settings.max_schema_kb * 1024:
+    for name, value in _schemas(body):
+        if _size(value, name) > settings.max_schema_kb * 1024:
             raise RequestError(
                 f"'{name}' is too large: this server's --max-schema-kb is "
                 f"{settings.max_schema_kb}.",
@@ -104,6 +114,16 @@ def check_choices(count: int, param: str, settings: Settings) -> None:
             f"{settings.max_choices}. Send them in several requests.",
             param=param,
             code="array_above_max_length",
+        )
+
+
+def check_array_size(size: int, param: str, settings: Settings) -> None:
+    if size > settings.max_array_mb * 2**20:
+        raise RequestError(
+            f"The arrays would take {size / 2**20:.1f} MB, and this server's --max-array-mb is "
+            f"{settings.max_array_mb}. Score fewer positions at a time.",
+            param=param,
+            code="reply_too_large",
         )
 
 
@@ -156,6 +176,22 @@ async def check_entries(jobs: Sequence[Job], backend: Backend, settings: Setting
         allowance.spend(_width(job.prompt_logprobs) * max(0, length - job.score_from))
 
 
+def entries_in(rows: Rows) -> int:
+    """What counts against --max-entries. Whole rows have a limit of their own, in bytes."""
+    named = 0 if rows.named_logprobs is None else rows.named_logprobs.size
+    return len(rows) + rows.top_ids.size + named
+
+
+def _schemas(body: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    params = body.get("sampling_params")
+    for name in _SAMPLING_SCHEMAS if isinstance(params, dict) else ():
+        yield f"sampling_params.{name}", body["sampling_params"].get(name)
+    for name in _SCHEMAS:
+        # SGLang's `text` is a prompt.
+        if name in body and (name != "text" or isinstance(body[name], dict)):
+            yield name, body[name]
+
+
 def _messages_and_parts(items: object) -> int:
     """0 for a list of texts or ids, which is no conversation."""
     if not (isinstance(items, list) and items and isinstance(items[0], dict)):
@@ -186,7 +222,10 @@ def _size(value: object, name: str) -> int:
 
 
 def _width(readout: Readout | None) -> int:
-    return 0 if readout is None else 1 + readout.k + len(readout.logprob_token_ids)
+    if readout is None:
+        return 0
+    named = 0 if readout.named is None else readout.named.ids.shape[-1]
+    return 1 + readout.k + len(readout.logprob_token_ids) + named
 
 
 def _most_tokens(prompt: Prompt, room: float) -> float:

@@ -3,6 +3,7 @@
 
 import { askForKey, authorization } from "./key.js";
 
+const RAW = "raw_logprobs";
 const ALTERNATIVES = 5;
 const LONGEST_ARGUMENT = 30000; // characters; Linux refuses an argument over 128 KiB
 // White space, an opening bracket, or a script that puts no spaces between its words.
@@ -39,6 +40,7 @@ export function tokensRequest(model, { prompt, messages }, newTokens) {
   const k = Math.min(ALTERNATIVES, most ?? ALTERNATIVES);
   const writing = { max_tokens: newTokens };
   if (newTokens && sampling.includes("temperature")) writing.temperature = 0;
+  if (model.capabilities.default_logprobs_mode !== RAW) writing.logprobs_mode = RAW;
   if (!messages) {
     const body = { model: model.id, prompt, echo: scoresPrompt, logprobs: k, ...writing };
     return { path: "v1/completions", body };

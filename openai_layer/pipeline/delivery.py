@@ -13,6 +13,7 @@ from logprobe.contract import Event, Finished, Generated
 from logprobe.contract.audit import audited
 from logprobe.contract.threads import in_thread, in_thread_if_large
 from logprobe.openai_layer.errors import envelope, error_response, renaming
+from logprobe.openai_layer.middleware.limits import entries_in
 from logprobe.openai_layer.pipeline.planning import Plan
 from logprobe.openai_layer.pipeline.rendering import Renderer
 from logprobe.openai_layer.pipeline.special_text import SpecialText
@@ -131,8 +132,8 @@ async def _events(plan: Plan) -> AsyncGenerator[Event, None]:
 def _size(event: Event) -> int:
     if isinstance(event, Finished):
         return _SIZE_OF_A_VALUE
-    alternatives = 0 if event.rows is None else event.rows.top_ids.size
-    return _SIZE_OF_A_VALUE * (1 + len(event.ids) + alternatives)
+    entries = 0 if event.rows is None else entries_in(event.rows)
+    return _SIZE_OF_A_VALUE * (1 + len(event.ids) + entries)
 
 
 async def _disconnect(receive: Receive) -> None:

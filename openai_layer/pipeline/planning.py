@@ -139,6 +139,12 @@ def plan_chat(request: ChatRequest, model: Model, files: Files) -> Plan:
     )
 
 
+def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """For a request that was planned as a completion. `names` are its own for those fields."""
+    through = {field: names.get(name, name) for field, name in plan.names.items()}
+    return replace(plan, names={**names, **through})
+
+
 def _prompts(request: CompletionRequest) -> list[Prompt]:
     sent = request.prompt
     single = isinstance(sent, str) or isinstance(sent[0], int)
@@ -195,7 +201,7 @@ def _readout(k: int | None, name: str, request: GenerationRequest, model: Model)
             param="logprob_token_ids",
             code="array_above_max_length",
         )
-    return Readout(0 if named else k, named, request.logprobs_mode)
+    return Readout(0 if named else k, named, request.logprobs_mode or model.settings.logprobs_mode)
 
 
 def _sampling(request: GenerationRequest) -> Sampling:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any, cast
 
 from logprobe.contract import Backend, Event, Finished, Job, Started
-from logprobe.openai_layer.middleware.limits import Allowance, check_entries
+from logprobe.openai_layer.middleware.limits import Allowance, check_entries, entries_in
 from logprobe.openai_layer.middleware.metrics import Metrics, ModelMeter
 from logprobe.openai_layer.settings import Settings
 
@@ -48,5 +48,5 @@ class _Supervised:
                     self._meter.count(event)
                 elif event.rows is not None:
                     param = "prompt_logprobs" if isinstance(event, Started) else "logprobs"
-                    allowance.spend(len(event.rows) + event.rows.top_ids.size, param)
+                    allowance.spend(entries_in(event.rows), param)
                 yield event

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fastapi import APIRouter, Request, Response
@@ -13,6 +13,7 @@ from logprobe.openai_layer.catalog import Catalog
 from logprobe.openai_layer.errors import Json, renaming
 from logprobe.openai_layer.openapi import event_stream, request_body
 from logprobe.openai_layer.pipeline.delivery import Delivery
+from logprobe.openai_layer.pipeline.endings import endings_of
 from logprobe.openai_layer.pipeline.entries import chat_entries
 from logprobe.openai_layer.pipeline.planning import Plan, plan_completion
 from logprobe.openai_layer.pipeline.rendering import Renderer, sse, token_list, written
@@ -47,13 +48,10 @@ def add_llamacpp_routes(router: APIRouter, catalog: Catalog) -> None:
 
 @dataclass
 class _Progress:
-    """What the last chunk of a choice has to tell. `spelled` includes a stop string's tokens."""
+    """What the last chunk of a choice has to tell."""
 
     prompt: str
-    spelled: bytearray = field(default_factory=bytearray)
-    shown: int = 0
     tokens: int = 0
-    last: int | None = None
 
 
 class _LlamaRenderer(Renderer):
@@ -65,6 +63,7 @@ class _LlamaRenderer(Renderer):
         super().__init__(request, plan)
         self._true_ids = plan.model.backend.capabilities.token_ids
         self._progress: dict[int, _Progress] = {}
+        self._endings = endings_of(plan)
 
     def started(self, event: Started) -> Iterator[Json]:
         self._progress[event.job] = _Progress(event.text)
@@ -72,12 +71,8 @@ class _LlamaRenderer(Renderer):
 
     def generated(self, event: Generated) -> Iterator[Json]:
         progress, ids = self._progress[event.job], token_list(event.ids)
-        progress.shown += len(event.text)
         progress.tokens += len(ids)
-        if ids:
-            progress.last = ids[-1]
-        if event.pieces:
-            progress.spelled += b"".join([event.pieces[token] for token in ids])
+        self._endings[event.job].see(event)
         chunk: Json = {
             "index": event.job,
             "content": event.text,
@@ -144,11 +139,6 @@ class _LlamaRenderer(Renderer):
         """`stop_type` and `stopping_word`. "none" is where the backend does not tell."""
         if event.reason != "stop":
             return "limit" if event.reason == "length" else "none", ""
-        job, progress = self.plan.jobs[event.job], self._progress[event.job]
-        tokenizer = self.plan.model.backend.tokenizer
-        own_ends = () if tokenizer is None or job.sampling.ignore_eos else tokenizer.end_ids
-        if not job.stop or progress.last in (*own_ends, *job.sampling.stop_token_ids):
-            return "eos", ""
-        cut = progress.spelled.decode(errors="replace")[progress.shown :]
-        word = next((stop for stop in job.stop if cut.startswith(stop)), "")
-        return "word" if word else "none", word
+        if isinstance(cause := self._endings[event.job].cause(), str):
+            return "word", cause
+        return "none" if cause is None and self.plan.jobs[event.job].stop else "eos", ""

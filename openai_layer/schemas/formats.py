@@ -33,6 +33,10 @@ def _text_as_schema(value: Any) -> Any:
     return read_object(value, "A schema in a string") if isinstance(value, str) else value
 
 
+JsonSchemaText = Annotated[JsonObject, BeforeValidator(_text_as_schema)]
+"""A JSON schema, as an object or as the text of one."""
+
+
 class NamedSchema(Strict):
     json_schema: JsonObject = Field(alias="schema")
     name: str | None = None
@@ -78,9 +82,7 @@ class StructuredOutputs(Strict):
         "whitespace_pattern": (),
     }
 
-    json_schema: Annotated[JsonObject, BeforeValidator(_text_as_schema)] | None = Field(
-        None, alias="json"
-    )
+    json_schema: JsonSchemaText | None = Field(None, alias="json")
     json_object: bool = False
     regex: Annotated[str, Field(min_length=1)] | None = None
     choice: (

@@ -238,8 +238,10 @@ class ModelCapabilities(Reply):
     prompt_alternatives: bool
     logprob_token_ids: bool
     whole_rows: bool
-    """Whole rows, their entropy and ids named by position cost no sort."""
+    """Whole rows, their entropy and named ids are read where the model runs."""
     logprobs_modes: list[Mode]
+    default_logprobs_mode: Mode
+    """For a request that names none."""
     sampling: list[str]
     floor_is_unmeasured: bool
     """-9999.0 stands for a value that was not measured, and not for probability zero."""

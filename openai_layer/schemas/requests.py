@@ -36,6 +36,16 @@ TextOrIds = Annotated[
 ]
 Biases = Annotated[dict[str, float], first_fault_only(int, float)]
 StopString = Annotated[str, Field(min_length=1)]
+Stop = Annotated[
+    Annotated[StopString, Tag("<string>")]
+    | Annotated[list[StopString], Field(max_length=64), Tag("<array>")],
+    by_shape(string_or_array, "a string or an array of strings"),
+]
+StopIds = Annotated[Ids, Field(max_length=16_384)]
+Temperature = Annotated[float, Field(ge=0.0, le=2.0)]
+TopK = Annotated[int, Field(ge=-1, le=_INT32_MAX)]
+Seed = Annotated[int, Field(ge=-INT64_MAX - 1, le=INT64_MAX)]
+Choices = Annotated[int, Field(ge=1, le=128)]
 CacheSalt = Annotated[
     Annotated[str, Field(min_length=1, max_length=4096)] | None,
     Field(description="Share cached tokens only with requests that send the same salt."),
@@ -70,9 +80,9 @@ class StreamOptions(Strict):
 class SamplingFields(Strict):
     """What every route that generates takes."""
 
-    temperature: Annotated[float, Field(ge=0.0, le=2.0)] = 1.0
+    temperature: Temperature = 1.0
     top_p: Share = 1.0
-    top_k: Annotated[int, Field(ge=-1, le=_INT32_MAX)] = 0
+    top_k: TopK = 0
     """0 and -1 are off."""
     min_p: Share = 0.0
     presence_penalty: Penalty = 0.0
@@ -80,10 +90,11 @@ class SamplingFields(Strict):
     repetition_penalty: Annotated[float, Field(gt=0.0)] = 1.0
     logit_bias: Biases = Field(default_factory=dict)
     """Token id to a bias from -100 to 100."""
-    seed: Annotated[int, Field(ge=-INT64_MAX - 1, le=INT64_MAX)] | None = None
+    seed: Seed | None = None
     """Choice j of a prompt is sampled with seed + j."""
-    logprobs_mode: Mode = "raw_logprobs"
-    """Which distribution is reported. The default is the model's own, before any sampling step."""
+    logprobs_mode: Mode | None = None
+    """Which distribution is reported. Unless the server was started with another default, it is the
+    model's own, before any sampling step."""
     cache_salt: CacheSalt = None
     user: str | None = None
     """Has no effect."""
@@ -101,7 +112,23 @@ class InertFields(Strict):
     store: bool | None = None
 
 
-class GenerationRequest(SamplingFields, ModelRequest):
+class ChoiceFields(SamplingFields):
+    """How many choices there are, where each ends, and what is reported beside its tokens."""
+
+    n: Choices = 1
+    """Choices for each prompt."""
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: Stop = Field(default_factory=list)
+    stop_token_ids: StopIds = Field(default_factory=list)
+    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: Alternatives | None = None
+    """Score each prompt token, with this many alternatives. -1 is the whole vocabulary."""
+    logprob_token_ids: Ids = Field(default_factory=list)
+    """Report these tokens in every row, in place of the likeliest."""
+
+
+class GenerationRequest(ChoiceFields, ModelRequest):
     """What completions and chat share."""
 
     unsupported: ClassVar[Neutral] = {
@@ -118,24 +145,9 @@ class GenerationRequest(SamplingFields, ModelRequest):
         "use_beam_search": (False,),
     }
 
-    n: Annotated[int, Field(ge=1, le=128)] = 1
-    """Choices for each prompt."""
-    min_tokens: Count = 0
-    ignore_eos: bool = False
-    stop: Annotated[
-        Annotated[StopString, Tag("<string>")]
-        | Annotated[list[StopString], Field(max_length=64), Tag("<array>")],
-        by_shape(string_or_array, "a string or an array of strings"),
-    ] = Field(default_factory=list)
-    stop_token_ids: Annotated[Ids, Field(max_length=16_384)] = Field(default_factory=list)
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    prompt_logprobs: Alternatives | None = None
-    """Score each prompt token, with this many alternatives. -1 is the whole vocabulary."""
-    logprob_token_ids: Ids = Field(default_factory=list)
-    """Report these tokens in every row, in place of the likeliest."""
     skip_special_tokens: bool = False
     """Leave control tokens that were sampled out of the text. They keep their entries."""
     spaces_between_special_tokens: bool = False

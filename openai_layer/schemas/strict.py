@@ -57,6 +57,10 @@ def string_or_array(value: Any) -> str | None:
     return "<string>" if isinstance(value, str) else "<array>" if isinstance(value, list) else None
 
 
+def number_or_array(value: Any) -> str:
+    return "<array>" if isinstance(value, list) else "<number>"
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(
         strict=True,

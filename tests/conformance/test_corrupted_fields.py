@@ -37,6 +37,7 @@ NOT_JUDGED = {
     "A tokenizer's own limit need not be the server's.": ["* model_max_length *"],
     "A promise that need not be made.": ["models capabilities.repeatable *"],
     "It tells how fast /v1/logprobs is, and not what it gives.": ["* capabilities.whole_rows *"],
+    "The rules are for a server whose default is raw.": ["* capabilities.default_logprobs_mode *"],
     "The feature's rules find out by asking, and do not read the card.": [
         f"models capabilities.{field} *"
         for field in (

@@ -170,12 +170,16 @@ def test_values_are_counted_wherever_the_body_is_cut(value, piece):
 
 
 SAMPLING = {"n": 2, "stop": ["x"], "stop_token_ids": [5], "logit_bias": {"5": 1}, "cache_salt": "s"}
+MASKED = {"top_k": 2, "logprobs": 1, "logprobs_mode": "processed_logprobs", "max_tokens": 2}
 PARTS = [said("system", "Hi"), said("user", [{"type": "text", "text": "Hi "}])]
 FULLER = [
     (COMPLETIONS, {"prompt": [[5]], "max_tokens": 2, "logprobs": 1, "echo": True, **SAMPLING}),
     (COMPLETIONS, {"prompt": ["a "], "prompt_logprobs": 1, "logprob_token_ids": [5]}),
     (CHAT, {"messages": PARTS, "max_tokens": 1, "chat_template_kwargs": {"a": ["b"]}}),
     (LIKELIHOOD, {"prompt": [5], "candidates": [[6], "a "], "end": ". ", "top_logprobs": 1}),
+    ("/v1/logprobs", {"sequences": [[5, 6]], "top_k": 2, "full": True, "cache_salt": "s"}),
+    ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {**SAMPLING, **MASKED}}),
+    ("/generate", {"text": ["a "], "return_logprob": True, "logprob_start_len": [1], "rid": "r"}),
 ]
 
 

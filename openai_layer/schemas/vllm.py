@@ -1,0 +1,135 @@
+"""The bodies of vLLM's POST /inference/v1/generate."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from logprobe.contract import Mode
+from logprobe.openai_layer.schemas.replies import PromptLogprobs, Reply, Usage
+from logprobe.openai_layer.schemas.requests import (
+    Alternatives,
+    CacheSalt,
+    ChoiceFields,
+    CompletionRequest,
+    Count,
+    GenerationRequest,
+    ModelRequest,
+    PromptIds,
+    StreamOptions,
+)
+from logprobe.openai_layer.schemas.strict import Neutral
+
+
+class VllmSampling(ChoiceFields):
+    unsupported: ClassVar[Neutral] = {
+        **GenerationRequest.unsupported,
+        "extra_args": ({},),
+        "prompt_logprob_start": (),
+        "prompt_logprob_token_ids": (),
+        "repetition_detection": (),
+        "routed_experts_prompt_start": (0,),
+        "thinking_token_budget": (),
+        "watermarking": (False,),
+    }
+
+    max_tokens: Count | None = None
+    """By default, until the context is full. 0 only scores."""
+    logprobs: Alternatives | None = None
+    """Score each new token, with this many alternatives. 0 is on."""
+    skip_special_tokens: bool = True
+    """Has no effect, since the reply has no text. Nor have the next four."""
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    detokenize: bool = True
+    output_kind: Literal[0, 1, 2] = 0
+    skip_reading_prefix_cache: bool = False
+    """Has no effect, since the cache keeps scores too."""
+
+
+class VllmRequest(ModelRequest):
+    unsupported: ClassVar[Neutral] = {
+        "content_parts": ([],),
+        "ec_transfer_params": (),
+        "features": (),
+        "kv_transfer_params": (),
+        "output_mode": ("tokens",),
+        "reasoning_ended": (),
+        "reasoning_parser_kwargs": (),
+        "token_offsets": (),
+    }
+
+    token_ids: PromptIds
+    sampling_params: VllmSampling = Field(default_factory=VllmSampling)
+    request_id: Annotated[str, Field(max_length=1024)] | None = None
+    """Is sent back."""
+    return_token_ids: bool = False
+    """Add `prompt_token_ids`."""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: CacheSalt = None
+    priority: int = 0
+    """Has no effect."""
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The name under which each field of `as_completion` was sent."""
+        names = {name: f"sampling_params.{name}" for name in VllmSampling.model_fields}
+        if self.cache_salt is not None:
+            del names["cache_salt"]
+        return names | {"prompt": "token_ids"}
+
+    def as_completion(self) -> CompletionRequest:
+        """The same request, in the fields of /v1/completions."""
+        params = self.sampling_params
+        fields: dict[str, Any] = {k: v for k, v in params if k in CompletionRequest.model_fields}
+        fields |= {
+            "prompt": self.token_ids,
+            "stream": self.stream,
+            "stream_options": self.stream_options,
+            "cache_salt": self.cache_salt or params.cache_salt,
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+        return CompletionRequest.model_construct(**fields)
+
+
+class VllmToken(Reply):
+    token_id: int
+    token: str
+    """`token_id:123`, which is how vLLM named it before 0.32."""
+    logprob: float
+    rank: int | None
+
+
+class VllmEntry(VllmToken):
+    top_logprobs: list[VllmToken]
+
+
+class VllmLogprobs(Reply):
+    content: list[VllmEntry]
+
+
+class VllmChoice(Reply):
+    index: int
+    token_ids: list[int]
+    logprobs: VllmLogprobs | None
+    sampling_mask: list[list[int]] | None
+    """The ids that each token was drawn among: with `top_k`, and processed logprobs."""
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: int | str | None
+    """The stop string, or the one of `stop_token_ids`, that ended the choice."""
+
+
+class VllmGeneration(Reply):
+    """A whole reply, or a stream's chunk."""
+
+    request_id: str
+    model: str
+    created: int
+    logprobs_mode: Mode
+    choices: list[VllmChoice]
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+    usage: Usage | None = None

@@ -1,15 +1,19 @@
 """Which encoding a file is in, and its lines as text.
 
-chardet is not used. Version 7 cannot be installed beside lm-eval, and it takes UTF-8 with one bad
-byte for Windows-1252. Version 6 and charset-normalizer misread short UTF-8 files.
+Libraries read the byte-order mark and recognise UTF-16. None is asked to choose a code page:
+charset-normalizer turns down short Windows-1252 files that hold a few signs, and chardet can be
+held to some encodings only from version 7, which installing lm-eval replaces with an older one.
 """
 
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from collections.abc import Generator
 from pathlib import Path
+
+import charset_normalizer
 
 from logprobe.scoring.errors import FileError, quoted
 
@@ -17,13 +21,6 @@ WINDOWS = "cp1252"
 UNDECODED = re.compile("[\ud800-\udfff]")
 """Finds what `read_lines` left in place of bytes that are not valid in the encoding."""
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed with gzip: unpack it, or pipe it in and give - as the file",
     b"%PDF-": "a PDF file: extract its text",
@@ -59,34 +56,39 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
         return given
     with path.open("rb") as file:
         head = file.read(4096)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
     for magic, advice in _NOT_TEXT.items():
         if head.startswith(magic):
             raise FileError(f"It is {advice}.")
-    if head.count(0) > max(1, len(head) // 50):
-        return _wide_encoding(head)
-    return _narrow_encoding(path)
+    if head.count(0) > max(1, len(head) // 50):  # more than a stray one
+        return _unmarked_utf16(head)
+    return "utf-8" if _is_utf8(path) else _checked_windows(path)
 
 
-def _wide_encoding(head: bytes) -> str:
-    """UTF-16 with no mark: the high byte of every ASCII character is zero."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    raise FileError("It holds zero bytes, so it is not text, or needs --encoding.")
+def _unmarked_utf16(head: bytes) -> str:
+    # The sample may end within a character.
+    sample = re.sub(rb"(?s)([\xd8-\xdb].|.[\xd8-\xdb])\Z", b"", head[: len(head) // 2 * 2])
+    found = charset_normalizer.from_bytes(
+        sample, threshold=0.5, cp_isolation=["utf_16_le", "utf_16_be"], enable_fallback=False
+    ).best()
+    if found is None:
+        raise FileError("It holds zero bytes, so it is not text, or needs --encoding.")
+    return codecs.lookup(found.encoding).name
 
 
-def _narrow_encoding(path: Path) -> str:
-    good = bad = 0
+def _is_utf8(path: Path) -> bool:
+    """Also where some lines are damaged, so that they cost their own rows and no others."""
+    damaged = False
     for line in read_lines(path, "utf-8"):
         if not line.isascii():
-            broken = UNDECODED.search(line) is not None
-            bad += broken
-            good += not broken or len(_DECODED.findall(line)) > len(UNDECODED.findall(line))
-    if good or not bad:
-        return "utf-8"
+            if len(_DECODED.findall(line)) > len(UNDECODED.findall(line)):
+                return True
+            damaged = True
+    return not damaged
+
+
+def _checked_windows(path: Path) -> str:
     for number, line in enumerate(read_lines(path, WINDOWS), 1):
         if found := _FOREIGN.search(line):
             sample = line[max(0, found.start() - 12) : found.end() + 12].strip()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from logprobe.contract import Backend, RequestError, UnsupportedError
+from logprobe.contract import Backend, Readout, RequestError, Rows, UnsupportedError
 from logprobe.scoring.perplexity import score_text, scored_bytes
 from logprobe.scoring.reports.divergence import (
     Comparison,
@@ -31,7 +31,8 @@ from logprobe.scoring.tokens import (
     no_tokens,
     score_windows,
     tokenize,
-    whole_row_size,
+    whole_row_readout,
+    width_of,
     windows,
 )
 
@@ -105,7 +106,7 @@ def name_of(model: str) -> str:
 def _why_no_kl(a: Side, a_tokens: Tokens | None, b: Side, b_tokens: Tokens | None) -> str | None:
     if a_tokens is None or b_tokens is None:
         return "a side takes only text, so tokens cannot be lined up. Compare the bits per byte."
-    if not (_alternatives(a.backend) and _alternatives(b.backend)):
+    if not (_widest_readout(a.backend) and _widest_readout(b.backend)):
         return "a side reports only the probabilities of the text's own tokens."
     one, two = a.backend.tokenizer, b.backend.tokenizer
     if one is None or two is None:
@@ -120,12 +121,19 @@ def _why_no_kl(a: Side, a_tokens: Tokens | None, b: Side, b_tokens: Tokens | Non
     return "its tokenizer differs, so it predicts other tokens. Compare the bits per byte."
 
 
-def _alternatives(backend: Backend) -> int:
+def _widest_readout(backend: Backend) -> Readout | None:
+    """What asks for as many alternatives as the backend gives. None if it gives none."""
     capabilities = backend.capabilities
-    if not capabilities.prompt_alternatives:
-        return 0
     most = _USUAL_ALTERNATIVES if capabilities.max_logprobs is None else capabilities.max_logprobs
-    return whole_row_size(backend) or most
+    top = Readout(most) if most and capabilities.prompt_alternatives else None
+    return whole_row_readout(backend) or top
+
+
+def _likeliest(rows: Rows) -> np.ndarray | int:
+    """The best token of each row, or -1 where there are no alternatives."""
+    if rows.whole_rows is not None:
+        return np.asarray(rows.whole_rows.argmax(axis=1))
+    return rows.top_ids[:, 0] if rows.top_ids.shape[1] else -1
 
 
 def _whole(tokens: Tokens, window: int) -> list[Window]:
@@ -147,16 +155,17 @@ def _run(
     sides: Sequence[Side], tokens: Tokens, spans: Sequence[Window], size: int | None, track: Track
 ) -> list[ModelScore]:
     """Scores sides that share `tokens`, against the first. `size` is the bytes that are scored."""
-    ks = [_alternatives(side.backend) if len(sides) > 1 else 0 for side in sides]
-    whole = [whole_row_size(side.backend) is not None for side in sides]
+    backends = [side.backend for side in sides]
+    readouts = [(len(sides) > 1 and _widest_readout(each)) or Readout() for each in backends]
+    whole = [whole_row_readout(each) is not None for each in backends]
     kept = [array("d") for _ in sides]
-    for part in track(list(in_parts(spans, max(ks)))):
+    for part in track(list(in_parts(spans, max(map(width_of, backends, readouts))))):
         reference = None
-        for side, k, is_whole, numbers in zip(sides, ks, whole, kept, strict=True):
-            (rows,) = side.wait(score_windows(side.backend, tokens, [part], k))
+        for side, readout, is_whole, numbers in zip(sides, readouts, whole, kept, strict=True):
+            (rows,) = side.wait(score_windows(side.backend, tokens, [part], readout))
             found = np.zeros((len(rows), 3))
             found[:, _LOGPROB] = measured(rows.logprobs)
-            found[:, _TOP] = rows.top_ids[:, 0] if k else -1
+            found[:, _TOP] = _likeliest(rows)
             if reference is None:
                 reference = rows
             else:

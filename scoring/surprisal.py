@@ -11,17 +11,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from logprobe.adapters.text.offsets import align
-from logprobe.contract import Backend, RequestError, Rows, Tokenizer, UnsupportedError
+from logprobe.contract import Backend, Readout, RequestError, Rows, Tokenizer, UnsupportedError
 from logprobe.contract.threads import in_thread
 from logprobe.scoring.measures import Result, Row, cell
 from logprobe.scoring.perplexity import Pair, Perplexity, TextMeasure
 from logprobe.scoring.tokens import (
     Tokens,
+    by_id,
+    id_count,
     measured,
     no_tokens,
     score_tokens,
     tokenize,
-    whole_row_size,
+    whole_row_readout,
 )
 
 Per = Literal["token", "word"]
@@ -64,10 +66,10 @@ class Surprisal(TextMeasure):
         return 24 * super().weight(row)  # whole rows of probabilities take much memory
 
     async def __call__(self, backend: Backend, row: Row) -> Result:
-        tokenizer, size = backend.tokenizer, whole_row_size(backend)
+        tokenizer, whole = backend.tokenizer, whole_row_readout(backend)
         if tokenizer is None or not backend.capabilities.token_ids:
             raise UnsupportedError("This model does not expose its tokenizer, which --per needs.")
-        if size is None and self.per == "word":
+        if whole is None and self.per == "word":
             raise UnsupportedError(
                 "A word's surprisal needs the probability of every token, and this server gives "
                 "only the likeliest. Use --per token, or start it with --max-logprobs -1."
@@ -79,7 +81,7 @@ class Surprisal(TextMeasure):
         # The row after the last token says how likely the word is to end there. Any token gets it.
         longer = replace(tokens, own=[*tokens.own, 0]) if self.per == "word" else tokens
         parts = [np.full((tokens.first, 6), np.nan)]
-        async for rows in score_tokens(backend, longer, size or 0):
+        async for rows in score_tokens(backend, longer, whole or Readout()):
             parts.append(await in_thread(_reduce, rows, tokenizer))
         values = np.concatenate(parts)
         measured(values[tokens.first : len(tokens.own), _LOGPROB])
@@ -173,14 +175,14 @@ def _reduce(rows: Rows, tokenizer: Tokenizer) -> np.ndarray:
     """[rows, 6]. What needs every token's probability is NaN where `rows` have no alternatives."""
     values = np.full((len(rows), 6), np.nan)
     values[:, _LOGPROB], values[:, _RANK] = rows.logprobs, rows.ranks
-    if rows.top_ids.shape[1]:
-        kinds = _kinds(tokenizer)
-        for value, ids, logprobs in zip(values, rows.top_ids, rows.top_logprobs, strict=True):
-            shares = np.exp(logprobs, dtype=np.float64)
+    if rows.whole_rows is not None or rows.top_ids.shape[1]:
+        kinds, size = _kinds(tokenizer), id_count(rows)
+        for at, value in enumerate(values):
+            shares = np.exp(logprobs := by_id(rows, at, size), dtype=np.float64)
             value[_ENTROPY] = -(shares * logprobs).sum()
-            by_id = np.bincount(ids, shares, minlength=kinds.shape[1])
+            spelled = min(size, kinds.shape[1])  # a model may have rows that are no token
             with np.errstate(divide="ignore"):
-                value[_SPACE:] = np.log(np.einsum("kv,v", kinds, by_id))
+                value[_SPACE:] = np.log(np.einsum("kv,v", kinds[:, :spelled], shares[:spelled]))
     return values
 
 

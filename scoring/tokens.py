@@ -31,6 +31,7 @@ from logprobe.contract.threads import in_thread, stop_if_abandoned
 
 _WINDOWS_AT_ONCE = 4
 _ALTERNATIVES_AT_ONCE = 2**24
+_OWN_TOKEN = Readout()
 
 
 @dataclass(frozen=True)
@@ -93,21 +94,26 @@ def room_in(backend: Backend, tokens: Tokens) -> int:
     return len(tokens.own) if context is None else max(1, context - len(tokens.lead))
 
 
-def in_parts(whole: Iterable[Window], k: int) -> Iterator[Window]:
-    """The same windows, each cut so that its rows of `k` alternatives take bounded memory."""
-    most = max(1, _ALTERNATIVES_AT_ONCE // max(1, k))
+def width_of(backend: Backend, readout: Readout) -> int:
+    """How many alternatives each row has."""
+    return (readout.whole_rows and backend.capabilities.vocab_size) or readout.k
+
+
+def in_parts(whole: Iterable[Window], width: int) -> Iterator[Window]:
+    """The same windows, each cut so that its rows of `width` alternatives take bounded memory."""
+    most = max(1, _ALTERNATIVES_AT_ONCE // max(1, width))
     for start, first, end in whole:
         yield from (Window(start, at, min(at + most, end)) for at in range(first, end, most))
 
 
 async def score_windows(
-    backend: Backend, tokens: Tokens, some: Iterable[Window], k: int = 0
+    backend: Backend, tokens: Tokens, some: Iterable[Window], readout: Readout
 ) -> list[Rows]:
     jobs = [
         Job(
             prompt=TokenPrompt((*tokens.lead, *tokens.own[start:end])),
             max_tokens=0,
-            prompt_logprobs=Readout(k),
+            prompt_logprobs=readout,
             score_from=len(tokens.lead) + first - start,
         )
         for start, first, end in some
@@ -115,11 +121,14 @@ async def score_windows(
     return [scored.rows for scored in await score_prompts(backend, jobs)]
 
 
-async def score_tokens(backend: Backend, tokens: Tokens, k: int = 0) -> AsyncIterator[Rows]:
+async def score_tokens(
+    backend: Backend, tokens: Tokens, readout: Readout = _OWN_TOKEN
+) -> AsyncIterator[Rows]:
     """The rows of `tokens.own[tokens.first:]`, a part at a time."""
-    parts = in_parts(windows(len(tokens.own), room_in(backend, tokens), tokens.first), k)
-    while batch := list(itertools.islice(parts, 1 if k else _WINDOWS_AT_ONCE)):
-        for rows in await score_windows(backend, tokens, batch, k):
+    width = width_of(backend, readout)
+    parts = in_parts(windows(len(tokens.own), room_in(backend, tokens), tokens.first), width)
+    while batch := list(itertools.islice(parts, 1 if width else _WINDOWS_AT_ONCE)):
+        for rows in await score_windows(backend, tokens, batch, readout):
             yield rows
 
 
@@ -130,11 +139,34 @@ def measured(logprobs: Floats) -> np.ndarray:
     return logprobs.astype(np.float64)
 
 
-def whole_row_size(backend: Backend) -> int | None:
-    """The size of the vocabulary, if the backend reports the probability of every token in it."""
-    size, most = backend.capabilities.vocab_size, backend.capabilities.max_logprobs
-    whole = size is not None and (most is None or most >= size)
-    return size if whole and backend.capabilities.prompt_alternatives else None
+def whole_row_readout(backend: Backend) -> Readout | None:
+    """What asks for the probability of every token, if the backend reports that."""
+    capabilities = backend.capabilities
+    if (size := capabilities.vocab_size) is None or not capabilities.prompt_alternatives:
+        return None
+    if capabilities.whole_rows:
+        return Readout(whole_rows=True)
+    most = capabilities.max_logprobs
+    return Readout(size) if most is None or most >= size else None  # slower, since it sorts
+
+
+def by_id(rows: Rows, at: int, size: int) -> Floats:
+    """The logprobs of one position, [size], with NaN for the tokens that are not reported."""
+    if rows.whole_rows is not None and rows.whole_rows.shape[1] >= size:
+        return rows.whole_rows[at, :size]
+    logprobs = np.full(size, np.nan, np.float32)
+    if rows.whole_rows is not None:
+        logprobs[: rows.whole_rows.shape[1]] = rows.whole_rows[at]
+    logprobs[rows.top_ids[at]] = rows.top_logprobs[at]
+    logprobs[rows.ids[at]] = rows.logprobs[at]
+    return logprobs
+
+
+def id_count(rows: Rows) -> int:
+    """One more than the highest id that `rows` report."""
+    if rows.whole_rows is not None:
+        return int(rows.whole_rows.shape[1])
+    return 1 + int(max(rows.top_ids.max(initial=0), rows.ids.max()))
 
 
 async def _encode(backend: Backend, text: str) -> Tokens | None:

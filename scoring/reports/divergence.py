@@ -12,6 +12,7 @@ import numpy as np
 
 from logprobe.contract import Rows
 from logprobe.scoring.reports.report import Plot, Report, Table
+from logprobe.scoring.tokens import by_id, id_count
 
 _ROUNDING = 1e-6
 """How far a sum of float32 probabilities may be off."""
@@ -109,10 +110,10 @@ def kl_divergences(reference: Rows, other: Rows, *, exact: bool) -> np.ndarray:
 
     Otherwise the tokens that either leaves out count as one, which can only lower the KL.
     """
-    size = 1 + max(max(r.top_ids.max(initial=0), r.ids.max()) for r in (reference, other))
+    size = max(id_count(reference), id_count(other))
     found = np.empty(len(reference))
     for at in range(len(reference)):
-        a, b = _by_id(reference, at, size), _by_id(other, at, size)
+        a, b = by_id(reference, at, size), by_id(other, at, size)
         gaps = a - b
         if (unknown := np.isnan(gaps)).any():
             a, b, gaps = a[~unknown], b[~unknown], gaps[~unknown]
@@ -152,14 +153,6 @@ def summarize(
         passages=passages,
         curve=list(zip(percentiles, np.percentile(kl, percentiles).tolist(), strict=True)),
     )
-
-
-def _by_id(rows: Rows, at: int, size: int) -> np.ndarray:
-    """[size], with NaN for the tokens that are not reported."""
-    logprobs = np.full(size, np.nan, np.float32)
-    logprobs[rows.top_ids[at]] = rows.top_logprobs[at]
-    logprobs[rows.ids[at]] = rows.logprobs[at]
-    return logprobs
 
 
 def _quantile(values: np.ndarray, share: float) -> Estimate:

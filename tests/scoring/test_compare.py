@@ -18,9 +18,9 @@ def rounded(ids):
     return np.round(toy_logits(ids))
 
 
-def top_five():
+def top(k):
     backend = toy_backend(rounded)
-    backend.capabilities = replace(backend.capabilities, max_logprobs=5)
+    backend.capabilities = replace(backend.capabilities, max_logprobs=k, whole_rows=False)
     return backend
 
 
@@ -31,7 +31,8 @@ class Shuffled(ToyTokenizer):
 MODELS = {
     "a": toy_backend,
     "rounded": lambda: toy_backend(rounded),
-    "top-five": top_five,
+    "top-five": lambda: top(5),
+    "sorted": lambda: top(None),
     "other": lambda: TokenBackend(EngineModel(toy_engine()), Shuffled()),
 }
 
@@ -53,8 +54,8 @@ def test_the_figures_are_those_of_the_whole_distributions():
     a, b = rows(toy_logits, prefixes), rows(rounded, prefixes)
     kl = entropy(np.exp(a), np.exp(b), axis=1)
     own_a, own_b = (each[np.arange(len(IDS)), IDS] for each in (a, b))
-    comparison = compare("rounded", "a", "top-five", "other")
-    model, itself, bounded, other = comparison.models
+    comparison = compare("rounded", "a", "top-five", "other", "sorted")
+    model, itself, bounded, other, by_top = comparison.models
     found, change = model.divergence, np.exp(own_b) - np.exp(own_a)
     assert found.mean == pytest.approx((kl.mean(), sem(kl)), abs=1e-6)
     quantiles = [found.median.value, found.p99.value, found.p999.value, found.worst]
@@ -64,6 +65,7 @@ def test_the_figures_are_those_of_the_whole_distributions():
     assert model.perplexity.value == pytest.approx(math.exp(-own_b.mean()), rel=1e-5)
     worst = found.passages[0]
     assert TEXT[: kl.argmax() + 1].endswith(worst.before + worst.token)
+    assert by_top.divergence == found
     assert itself.divergence.worst < 1e-6
     assert (bounded.divergence.is_lower_bound, found.is_lower_bound) == (True, False)
     assert 0 < bounded.divergence.mean.value < found.mean.value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -50,6 +51,13 @@ class Destination:
         if self.path is not None:
             check_writable(self.path, "--output", source.path)
 
+    def check_room(self, rows: int, columns: int, longest_text: int) -> None:
+        """Refuses before the work what the format could not hold after it."""
+        if self.suffix == ".xlsx":
+            from logprobe.scoring.files.workbooks import check_fit
+
+            check_fit("The output", rows + 1, columns, longest_text)
+
     def check_unused(self) -> None:
         if self.path and not self.overwrite and self.path.exists() and self.path.stat().st_size:
             raise FileError(f"{quoted(str(self.path), 200)} exists. {START_OVER}")
@@ -87,6 +95,8 @@ class Destination:
                     file.writelines(map(writer.row, rows()))
                     file.flush()
             if draft and self.path:
+                with draft.open("ab") as file:  # what it was made from is about to be deleted
+                    os.fsync(file.fileno())
                 draft.replace(self.path)
         finally:
             if draft:

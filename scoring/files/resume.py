@@ -113,8 +113,13 @@ def saved_progress(output: Path, job: Mapping[str, Any], *, overwrite: bool) -> 
 
 
 @contextmanager
-def open_output(output: Path, job: Mapping[str, Any], *, overwrite: bool) -> Iterator[Sink]:
-    """Goes on where `job` stopped. The resume file stays unless the block ends normally."""
+def open_output(
+    output: Path, job: Mapping[str, Any], *, overwrite: bool, keep: bool
+) -> Iterator[Sink]:
+    """Goes on where `job` stopped. The resume file stays unless the block ends normally.
+
+    Without `keep`, so does `output`.
+    """
     with output.open("ab") as file:
         _lock(file, output)
         progress = saved_progress(output, job, overwrite=overwrite)
@@ -127,7 +132,9 @@ def open_output(output: Path, job: Mapping[str, Any], *, overwrite: bool) -> Ite
             sink.save()
             raise
         os.fsync(file.fileno())
-        resume_path(output).unlink()
+    if not keep:
+        output.unlink(missing_ok=True)
+    resume_path(output).unlink(missing_ok=True)  # last, so that a run that is killed leaves it
 
 
 def _load(path: Path) -> tuple[dict[str, Any], Progress]:

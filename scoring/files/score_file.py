@@ -97,6 +97,8 @@ class FileRun:
     def check(self) -> Progress:
         """Where the run will start. Raises all that can be known before a model is loaded."""
         self.output.check(self.source)
+        longest = max((self.source.longest[name] for name in self._kept), default=0)
+        self.output.check_room(self.rows, len(self._columns), 0 if self.limit else longest)
         if self.calibrate:
             check_rows(self.rows)
         if (path := self.growing_file) is None:
@@ -144,12 +146,11 @@ class FileRun:
             return
         with tempfile.TemporaryDirectory(prefix="logprobe-") as folder:
             path = self.growing_file or Path(folder, "partial")
-            with open_output(path, self._job(), overwrite=self.output.overwrite) as sink:
+            overwrite, keep = self.output.overwrite, not self._collects
+            with open_output(path, self._job(), overwrite=overwrite, keep=keep) as sink:
                 yield sink
                 if self._collects:
                     self._finish(path)
-            if self._collects:
-                path.unlink()
 
     def _write_rows(
         self, results: Iterable[tuple[Record, Result | LogprobeError]], sink: Sink, on_row: OnRow

@@ -32,6 +32,8 @@ class Source:
     digest: str
     rows: int
     columns: tuple[str, ...]
+    longest: Counter[str]
+    """The length of each column's longest text."""
     notes: tuple[str, ...]
     """What was assumed, for the user to see."""
 
@@ -155,9 +157,13 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
     of_bad_rows: dict[str, None] = {}
     doubts: Counter[str] = Counter()
     first_lines: dict[str, int] = {}
+    longest: Counter[str] = Counter()
     for record in reader.records():
         rows += 1
         (of_bad_rows if record.problem else columns).update(dict.fromkeys(record.fields))
+        for name, value in record.fields.items():
+            if isinstance(value, str) and len(value) > longest[name]:
+                longest[name] = len(value)
         if record.doubt:
             doubts[record.doubt] += 1
             first_lines.setdefault(record.doubt, record.line)
@@ -178,7 +184,13 @@ def _survey(path: Path, wanted: Sequence[str], hints: Hints) -> Source:
         notes.append(f"In {count:,} of the rows, first on line {first_lines[doubt]}, {doubt}.")
     names = tuple(columns | of_bad_rows)
     return Source(
-        path=path, reader=reader, digest=digest, rows=rows, columns=names, notes=tuple(notes)
+        path=path,
+        reader=reader,
+        digest=digest,
+        rows=rows,
+        columns=names,
+        longest=longest,
+        notes=tuple(notes),
     )
 
 

@@ -141,6 +141,15 @@ def _line(values: Sequence[Any]) -> str:
     return line.getvalue()
 
 
+def check_fit(what: str, rows: int, columns: int, longest_text: int) -> None:
+    if rows > _MOST_ROWS or columns > _MOST_COLUMNS or longest_text > _LONGEST_CELL:
+        raise FileError(
+            f"{what} does not fit a sheet, which holds {_MOST_ROWS:,} rows, {_MOST_COLUMNS:,} "
+            f"columns and {_LONGEST_CELL:,} characters in a cell. "
+            "Choose another format for --output."
+        )
+
+
 def write_workbook(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("scores")
@@ -149,13 +158,11 @@ def write_workbook(path: Path, columns: Sequence[str], rows: Iterable[Mapping[st
         for number, row in enumerate(itertools.chain([{name: name for name in columns}], rows), 1):
             values = [_storable(row.get(column)) for column in columns]
             longest = max((len(value) for value in values if isinstance(value, str)), default=0)
-            if number > _MOST_ROWS or len(columns) > _MOST_COLUMNS or longest > _LONGEST_CELL:
+            try:
+                check_fit(f"Row {number:,}", number, len(columns), longest)
+            except FileError:
                 sheet.close()
-                raise FileError(
-                    f"Row {number:,} does not fit a sheet, which holds {_MOST_ROWS:,} rows, "
-                    f"{_MOST_COLUMNS:,} columns and {_LONGEST_CELL:,} characters in a cell. "
-                    "Choose another format for --output."
-                )
+                raise
             sheet.append([_cell(sheet, value) for value in values])
         book.save(path)
 

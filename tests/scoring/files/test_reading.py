@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from logprobe.scoring.files.charsets import detect_encoding
 from support.toy_score import toy_text_logprob
 
 TEXTS = ["Hello, world", "Où est le café? 5 €; “oui”", 'the "cat" sat', "two\nlines", "007"]
@@ -77,6 +78,13 @@ def test_plain_text_is_a_text_on_each_line_exactly_as_written(score):
     assert [row["text"] for row in outcome.rows] == texts
     assert_scored(outcome.rows, texts)
     assert "1 of the rows" in outcome.said
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("content", ["Привет, мир\n", "text\n±0,5 °C\n", "a" * 2047 + "🙂"])
+def test_utf16_is_known_without_its_mark(tmp_path, encoding, content):
+    (path := tmp_path / "a").write_bytes(content.encode(encoding))
+    assert detect_encoding(path) == encoding
 
 
 def test_what_was_assumed_is_said(score):

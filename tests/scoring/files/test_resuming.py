@@ -137,7 +137,9 @@ def test_labels_that_the_first_release_began_go_on_with_its_columns(score, read_
     assert (outcome.status, "Resuming after row 2 of 4" in outcome.said) == (0, True)
     score("in.csv", None, "--labels", "a,b", "--output", "new.csv")
     for old, new in zip(read_csv("out.csv"), read_csv("new.csv"), strict=True):
-        assert old == {k: v for k, v in new.items() if k not in ("confidence", "runner_up")}
+        assert list(old) == [name for name in new if name not in ("confidence", "runner_up")]
+        for name, value in old.items():  # the last digit depends on the processor
+            assert value == new[name] or float(value) == pytest.approx(float(new[name]))
 
 
 @pytest.mark.parametrize("name", ["o.xlsx", "o.parquet", "o.csv"])

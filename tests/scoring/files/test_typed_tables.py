@@ -78,8 +78,10 @@ def test_text_in_a_sheet_stays_text(score):
 
 
 def test_a_text_too_long_for_a_cell_is_not_cut(score):
-    outcome = score("a.csv", f"text,note\na,{'x' * 40_000}\n", "--output", "o.xlsx")
+    content, arguments = f"text,note\na,{'x' * 40_000}\n", ["--output", "o.xlsx"]
+    outcome = score("a.csv", content, *arguments, load=lambda: pytest.fail("It was loaded."))
     assert "does not fit a sheet" in outcome.said
+    assert "Row 2 does not fit" in score("a.csv", None, *arguments, "--limit", "1").said
     assert not Path("o.xlsx").exists()
 
 

@@ -25,6 +25,7 @@ from logprobe.cli.score_progress import show_progress
 from logprobe.contract import Backend, RequestError
 from logprobe.contract.errors import OptionError
 from logprobe.scoring.compare import name_of
+from logprobe.scoring.errors import quoted
 from logprobe.scoring.files.destination import Destination
 from logprobe.scoring.files.records import TEXT, Format, Hints, Quotes, matches
 from logprobe.scoring.files.score_file import FileRun
@@ -37,7 +38,6 @@ from logprobe.scoring.labels.lists import read_labels, split_labels
 from logprobe.scoring.measures import Measure, Measurer, measure_rows
 from logprobe.scoring.reports.reviews import review_for
 from logprobe.scoring.surprisal import text_measure
-from logprobe.scoring.template import columns_in
 
 BAD_ROWS = 3
 """The exit status of a run that came to the end, but could not score every row."""
@@ -159,7 +159,7 @@ def score(
             normalize=(normalize or Normalize.none).value,
             **settings,
         )
-        measure = with_examples_from(examples, measure, gold) if examples else measure
+        measure = with_examples_from(examples, measure, gold, templates) if examples else measure
     delimiter = flags.one_character(delimiter, "--delimiter")
     hints = Hints(
         format=format,
@@ -170,9 +170,10 @@ def score(
         sheet=sheet,
     )
     load = _loader(model, options)
-    others = (name for each in templates for name in columns_in(each) if name != TEXT)
-    wanted = [*measure.inputs, *others, *filter(None, [gold])]
-    with open_source(file, wanted, hints) as source:
+    wanted = (
+        measure.inputs_with(templates) if isinstance(measure, Classification) else measure.inputs
+    )
+    with open_source(file, [*wanted, *filter(None, [gold])], hints) as source:
         for note in source.notes:
             console.print(note)
         if isinstance(measure, Classification):
@@ -275,6 +276,9 @@ def _labels(typed: str | None, file: Path | None, gold: str | None, reword: bool
     if typed is not None and file is not None:
         raise RequestError("Give --labels or --labels-file, not both.")
     labels = read_labels(file, gold) if file else split_labels(typed or "")
+    if file:  # a title or an unknown header would pass for a label
+        first = ", ".join(quoted(label.code, 30) for label in labels[:3])
+        console.print(f"Read {len(labels):,} labels: {first}{', …' * (len(labels) > 3)}")
     return [label.reworded() if reword else label for label in labels]
 
 
@@ -286,9 +290,11 @@ def _check_labels(measure: Classification, source: Source, gold: str | None) -> 
         raise RequestError(
             "Labels are the same for every row. For two columns, give --column twice."
         )
-    if gold is not None:  # raises if no row has one of the labels
+    cautions = list(measure.cautions())
+    if gold is not None:  # the first raises if no row has one of the labels
         trial.gold_sample((record.fields for record in source.records()), measure, gold, 1)
-    for caution in measure.cautions():
+        cautions += measure.leak_caution(record.fields for record in source.records())
+    for caution in cautions:
         console.print(caution)
 
 

@@ -264,10 +264,12 @@ class Scorer:
         calibrate: bool = False,
     ) -> list[trial.TemplateScore]:
         """`templates` and some built-in ones, best first, on so many `rows` that have a `gold`."""
-        measure = _classification(labels, column, examples)
-        sample = trial.gold_sample(
-            rows_of(as_frame(data, column, [column, gold])), measure, gold, rows
-        )
+        templates = [templates] if isinstance(templates, str) else list(templates)
+        measure = _classification(labels, column, examples, templates)
+        frame = as_frame(data, column, [*measure.inputs_with(templates), gold])
+        sample = trial.gold_sample(rows_of(frame), measure, gold, rows)
+        for caution in measure.leak_caution(sample):
+            warnings.warn(caution, stacklevel=2)
         self._check_open()
         has_chat = self._backend.capabilities.chat
         return trial.try_templates(
@@ -331,12 +333,17 @@ class Scorer:
 
 
 def _classification(
-    labels: Labels, column: str, examples: Iterable[tuple[str | Row, object]], **settings: Any
+    labels: Labels,
+    column: str,
+    examples: Iterable[tuple[str | Row, object]],
+    templates: Sequence[str] = (),
+    **settings: Any,
 ) -> Classification:
     solved = (
         ({column: row} if isinstance(row, str) else dict(row), label) for row, label in examples
     )
-    return Classification.of(as_labels(labels), column=column, **settings).with_examples(solved)
+    measure = Classification.of(as_labels(labels), column=column, **settings)
+    return measure.with_examples(solved, templates)
 
 
 def _chat(messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:

@@ -22,7 +22,7 @@ from logprobe.contract.likelihood.candidates import Normalize, likelihood
 from logprobe.contract.likelihood.seams import PlainPrompt
 from logprobe.contract.special_tokens import any_of, text_prompt
 from logprobe.scoring.errors import quoted
-from logprobe.scoring.files.records import TEXT
+from logprobe.scoring.files.records import TEXT, as_text, value_in
 from logprobe.scoring.labels.label import EXTRAS, Label, LabelFinder, choice, share_column
 from logprobe.scoring.measures import Measure, Result, Row, cell
 from logprobe.scoring.template import LABELS, columns_in, fill, split_instruction
@@ -90,17 +90,27 @@ class Classification(Measure):
     def outputs(self) -> tuple[str, ...]:
         return ("best_label", "total_logprob", *self.extras, *map(share_column, self.labels))
 
+    def inputs_with(self, templates: Iterable[str]) -> tuple[str, ...]:
+        """The columns that it reads, and those that it would under any of `templates`."""
+        others = (name for each in templates for name in columns_in(each) if name != TEXT)
+        return tuple(dict.fromkeys((*self.inputs, *others)))
+
     def finder(self) -> LabelFinder:
         return LabelFinder(self.labels, self.wordings)
 
-    def with_examples(self, examples: Iterable[tuple[Row, object]]) -> Self:
-        """Takes rows with their labels. Raises `RequestError`, which names the one at fault."""
-        finder, solved = self.finder(), []
+    def with_examples(
+        self, examples: Iterable[tuple[Row, object]], templates: Iterable[str] = ()
+    ) -> Self:
+        """Takes rows with their labels. Raises `RequestError`, which names the one at fault.
+
+        The examples also keep the columns of `templates`, which may then replace this one's.
+        """
+        finder, solved, columns = self.finder(), [], self.inputs_with(templates)
         for number, (row, label) in enumerate(examples, 1):
             try:
                 if (index := finder.index(label)) is None:
                     raise RequestError(f"Its label, {quoted(str(label))}, is not among the labels.")
-                solved.append(({column: cell(row, column) for column in self.inputs}, index))
+                solved.append(({column: cell(row, column) for column in columns}, index))
             except RequestError as error:
                 raise RequestError(
                     f"Example {number}: {error.message}", param="examples"
@@ -118,6 +128,19 @@ class Classification(Measure):
             yield "The labels look like codes, and a model does better with words. See --reword."
         if self.descriptions and self.template and f"{{{LABELS}}}" not in template:
             yield "The template has no {labels}, so the labels' descriptions are not used."
+
+    def leak_caution(self, rows: Iterable[Row]) -> Iterator[str]:
+        """For rows that will be checked against gold."""
+
+        def texts(row: Row) -> tuple[str, ...]:
+            return tuple((as_text(value_in(row, name)) or "").strip() for name in self.inputs)
+
+        solved = {texts(row) for row, _ in self.examples}
+        if solved and (count := sum(texts(row) in solved for row in rows)):
+            yield (
+                f"{count:,} of the rows are also examples, so the model is shown their answers "
+                "and the accuracy will be too high."
+            )
 
     def weight(self, row: Row) -> int:
         return super().weight(row) + sum(len(answer) + 8 for answer in self.answers)

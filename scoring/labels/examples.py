@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from logprobe.scoring.errors import FileError
@@ -13,10 +14,13 @@ from logprobe.scoring.labels.lists import label_column
 _MOST = 2000
 
 
-def with_examples_from(path: Path, measure: Classification, gold: str | None) -> Classification:
-    """The file has the columns that `measure` reads, and `gold` or another column of labels."""
-    with open_source(path, measure.inputs, Hints()) as source, blaming(path):
-        others = [name for name in source.columns if name not in measure.inputs]
+def with_examples_from(
+    path: Path, measure: Classification, gold: str | None, templates: Sequence[str]
+) -> Classification:
+    """The file has the columns of `measure` and `templates`, and `gold` or another of labels."""
+    inputs = measure.inputs_with(templates)
+    with open_source(path, inputs, Hints()) as source, blaming(path):
+        others = [name for name in source.columns if name not in inputs]
         if (column := label_column(others, gold)) is None:
             raise FileError(
                 "Head the column of the examples' labels 'label', or name it in --gold."
@@ -26,4 +30,5 @@ def with_examples_from(path: Path, measure: Classification, gold: str | None) ->
         records = list(source.records())
         if bad := next((record for record in records if record.problem), None):
             raise FileError(f"Line {bad.line}: {bad.problem}")
-    return measure.with_examples((r.fields, value_in(r.fields, column)) for r in records)
+    solved = ((record.fields, value_in(record.fields, column)) for record in records)
+    return measure.with_examples(solved, templates)

@@ -6,11 +6,12 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from logprobe.scoring.errors import FileError, quoted
-from logprobe.scoring.files.records import Hints, matches, value_in
+from logprobe.scoring.files.records import Hints, Record, matches, value_in
 from logprobe.scoring.files.source import blaming, is_binary_table, open_reader, rereadable, text_of
 from logprobe.scoring.files.table_layout import trimmed
 from logprobe.scoring.files.writers import cell_text
@@ -46,12 +47,15 @@ def read_labels(path: Path, gold: str | None = None) -> tuple[Label, ...]:
     """JSON, a table, a label on each line, or one line of them with commas."""
     with rereadable(path) as copy, blaming(path):
         if is_binary_table(copy):
-            return _from_binary_table(copy, gold)
+            return _from_headed_table(copy, gold, f"{_HEAD_THEM}.")
         text = text_of(copy)
         if path.suffix.lower() == ".json" or "".join(text.split()).startswith('["'):
             return _from_json(text)
         if path.suffix.lower() in (".csv", ".tsv"):
-            return _from_table(text, gold)
+            try:
+                return _from_table(text, gold)
+            except FileError as error:  # the header may lie below a title
+                return _from_headed_table(copy, gold, error.message)
     lines = [label for line in text.split("\n") if (label := line.strip())]
     return split_labels(lines[0]) if len(lines) == 1 else tuple(map(Label, lines))
 
@@ -75,17 +79,24 @@ def _from_table(text: str, gold: str | None) -> tuple[Label, ...]:
     return _from_rows((dict(zip(rows[0], row, strict=False)) for row in rows[1:]), column)
 
 
-def _from_binary_table(path: Path, gold: str | None) -> tuple[Label, ...]:
-    cause = f"{_HEAD_THEM}."
+def _from_headed_table(path: Path, gold: str | None, cause: str) -> tuple[Label, ...]:
+    """Read like any input. `cause` is the error if no header says that it holds labels."""
+    binary = is_binary_table(path)
     for name in _HEADERS if gold is None else (gold, *_HEADERS):
         try:
             reader = open_reader(path, [name], Hints())
         except FileError as error:
-            cause = cause if error.message.startswith("Sheet ") else error.message
+            cause = error.message if binary and not error.message.startswith("Sheet ") else cause
             continue
-        if column := label_column(reader.columns, gold):
-            return _from_rows((record.fields for record in reader.records()), column)
+        if (column := label_column(reader.columns, gold)) and (binary or reader.columns[1:]):
+            return _from_rows(map(_sound_fields, reader.records()), column)
     raise FileError(cause)
+
+
+def _sound_fields(record: Record) -> Mapping[str, Any]:
+    if record.problem:
+        raise FileError(f"Line {record.line}: {record.problem}")
+    return record.fields
 
 
 def _from_rows(rows: Iterable[Mapping[str, Any]], column: str) -> tuple[Label, ...]:
@@ -95,8 +106,11 @@ def _from_rows(rows: Iterable[Mapping[str, Any]], column: str) -> tuple[Label, .
         texts = (_text(row, name) for name in (column, "wording", "description"))
         if (label := Label(*texts)).code:
             found.setdefault(label.code, []).append(label)
+    for code, same in found.items():
+        if len({label.wording for label in same}) > 1:
+            raise FileError(f"The label {quoted(code)} has two wordings.")
     if any(len(set(same)) > 1 for same in found.values()):  # these describe rows, not labels
-        return tuple(map(Label, found))
+        return tuple(replace(same[0], description="") for same in found.values())
     return tuple(same[0] for same in found.values())
 
 

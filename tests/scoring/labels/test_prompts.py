@@ -54,11 +54,27 @@ def test_examples_follow_the_instruction_which_is_given_once(score):
         ("l.json", '{"a": "Ay", "b": "Be"}', [Label("a", "Ay"), Label("b", "Be")]),
         ("l.json", '[{"label": "a", "description": "d"}]', [Label("a", description="d")]),
         ("l.csv", "description,category\nx,a\ny,b\nz,a\n", [Label("a"), Label("b")]),
+        ("l.csv", "Our topics\n\nlabel;wording\na;A, y\nb;\n", [Label("a", "A, y"), Label("b")]),
+        ("l.csv", "sep=;\nid;label\n1;a\n2;b\n", [Label("a"), Label("b")]),
     ],
 )
 def test_labels_files(tmp_path, name, content, labels):
     (tmp_path / name).write_text(content)
     assert list(read_labels(tmp_path / name)) == labels
+
+
+def test_a_label_has_one_wording(score):
+    Path("l.csv").write_text("label,wording\na,x\nb,y\na,z\n")
+    assert "'a' has two wordings" in score("a.txt", "x", "--labels-file", "l.csv").said
+
+
+def test_examples_among_the_checked_rows_are_pointed_out(score):
+    Path("e.csv").write_text("text,from,label\nfoo,me,a\nbar,you,b\n")
+    arguments = ["--labels", "a,b", "--examples", "e.csv", "--gold", "label"]
+    said = score("a.csv", "text,from,label\nfoo,me,a\nx,you,b\n", *arguments).said
+    assert "1 of the rows are also examples" in said
+    tried = score("a.csv", None, *arguments, "--try-templates", "--template", "{from}: {text}")
+    assert (tried.status, "{from}: {text}" in tried.out) == (0, True)
 
 
 def test_one_switch_says_whether_a_bos_comes_first(score):

@@ -110,4 +110,6 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def flag_name(option: str) -> str:
     """How a backend's option is written on the command line."""
+    if option == "swappable":
+        return "--lora-modules or --weights-dir"
     return f"--{option.replace('_', '-')}" if option in FLAGS else f"--option {option}"

@@ -18,6 +18,7 @@ from logprobe.cli.listener import (
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
 from logprobe.cli.replicas import RayAddress, Replicas, check_replicas, load_replicas
 from logprobe.cli.server_options import ApiKeys, api_keys, limit
+from logprobe.cli.weights import LoraModules, WeightsDir, adapter_folders, load_adapters
 from logprobe.contract import Backend, LoadError, Mode
 
 
@@ -50,6 +51,8 @@ def serve(
         list[str] | None,
         typer.Option(help="A host that images may be fetched from. May be repeated."),
     ] = None,
+    lora_modules: LoraModules = None,
+    weights_dir: WeightsDir = None,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
     api_key: ApiKeys = None,
@@ -74,6 +77,7 @@ def serve(
     max_schema_kb: Annotated[int | None, limit("The size of tools, or of a format.")] = None,
     max_images: Annotated[int | None, limit("Images in a request.")] = None,
     max_image_mb: Annotated[int | None, limit("The size of an image file.")] = None,
+    max_adapters: Annotated[int | None, limit("Adapters, for a client to load one more.")] = None,
     client_timeout: Annotated[int | None, limit("The seconds that a client may stall.")] = None,
     *,
     options: dict[str, Any],
@@ -84,6 +88,13 @@ def serve(
     if config and (model or served_model_name or options):
         given = "the model" if model else next(map(flag_name, options), "--served-model-name")
         raise LoadError(f"With --config, {given} belongs in the file.")
+    adapters = adapter_folders(lora_modules, served_model_name or [model or DEFAULT_MODEL])
+    if adapters or weights_dir:
+        if config or replicas:
+            raise LoadError(
+                "--lora-modules and --weights-dir cannot go with --config or --replicas."
+            )
+        options = options | {"swappable": True}
     with claim_port(host, port) as listener:
         from logprobe.openai_layer import Settings, create_app
 
@@ -99,6 +110,7 @@ def serve(
             "max_schema_kb": max_schema_kb,
             "max_images": max_images,
             "max_image_mb": max_image_mb,
+            "max_adapters": max_adapters,
             "client_timeout": client_timeout,
         }
         try:
@@ -110,6 +122,7 @@ def serve(
                 api_keys=api_keys(api_key),
                 allow_origins=tuple(allow_origin or ()),
                 access_log=access_log,
+                weights_dir=weights_dir,
                 **{name: value for name, value in limits.items() if value is not None},
             )
         except ValueError as error:
@@ -122,7 +135,7 @@ def serve(
             model = DEFAULT_MODEL if model is None else model
             backend = _load_one(model, options, replicas, ray_address)
             names = served_model_name or [getattr(backend, "name", None) or model]
-            backends = dict.fromkeys(names, backend)
+            backends = dict.fromkeys(names, backend) | load_adapters(backend, adapters)
         app = create_app(backends, settings)
         run_server(
             app,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 
 from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
@@ -15,6 +16,7 @@ from logprobe.openai_layer.errors import EnvelopeRoute, no_such_route, wrong_met
 from logprobe.openai_layer.middleware.access import KeyCheck, RequestLog
 from logprobe.openai_layer.middleware.metrics import Metrics
 from logprobe.openai_layer.middleware.traffic import Admission, Traffic
+from logprobe.openai_layer.middleware.versions import HEADER, HoldVersions
 from logprobe.openai_layer.pipeline.supervised import supervise
 from logprobe.openai_layer.routes.generation import add_generation_routes
 from logprobe.openai_layer.routes.llamacpp import add_llamacpp_routes
@@ -25,6 +27,7 @@ from logprobe.openai_layer.routes.sglang import add_sglang_routes
 from logprobe.openai_layer.routes.tokenizer import add_tokenizer_routes
 from logprobe.openai_layer.routes.vllm import add_vllm_routes
 from logprobe.openai_layer.routes.vocabulary import add_vocabulary_routes
+from logprobe.openai_layer.routes.weights import add_weight_routes
 from logprobe.openai_layer.schemas.replies import ErrorReply
 from logprobe.openai_layer.settings import Settings
 
@@ -57,6 +60,8 @@ def _router(backends: Mapping[str, Backend], settings: Settings, metrics: Metric
     add_model_routes(router, catalog)
     add_tokenizer_routes(router, catalog)
     add_vocabulary_routes(router, catalog)
+    if settings.weights_dir:
+        add_weight_routes(router, catalog, Path(settings.weights_dir))
     return router
 
 
@@ -79,6 +84,8 @@ def create_app(backends: Mapping[str, Backend], settings: Settings | None = None
     # Each wraps those before it, so a request meets them in the opposite order.
     app.state.traffic = traffic = Traffic()
     metrics.in_flight.set_function(lambda: len(traffic))
+    if settings.weights_dir:
+        app.add_middleware(HoldVersions)
     app.add_middleware(Admission, traffic, settings)
     if settings.api_keys:
         app.add_middleware(KeyCheck, settings.api_keys)
@@ -88,7 +95,7 @@ def create_app(backends: Mapping[str, Backend], settings: Settings | None = None
             allow_origins=settings.allow_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Retry-After", "X-Request-Id", HEADER],
         )
     app.add_middleware(RequestLog, metrics, settings)
     return app

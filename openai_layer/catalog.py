@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from logprobe.contract import Backend, RequestError
 from logprobe.openai_layer.errors import Json, NotFoundError
+from logprobe.openai_layer.middleware.versions import Version, for_this_request
 from logprobe.openai_layer.settings import Settings
 
 
@@ -18,6 +19,8 @@ class Model:
     name: str
     backend: Backend
     settings: Settings
+    version: Version | None = None
+    """Set where weights can be swapped."""
 
     @property
     def max_logprobs(self) -> int | None:
@@ -32,14 +35,51 @@ class Catalog:
         if not backends:
             raise ValueError("There must be at least one backend to serve.")
         self.settings = settings
-        self.models = [Model(name, backend, settings) for name, backend in backends.items()]
+        versions = {id(one): Version(one) for one in backends.values() if settings.weights_dir}
+        self.models = [
+            Model(name, one, settings, versions.get(id(one))) for name, one in backends.items()
+        ]
         self._created = int(time.time())
+        if settings.weights_dir and len(self.base_names + self.adapter_names) < len(self.models):
+            raise ValueError("With weights_dir, serve one model, followed only by its adapters.")
+
+    @property
+    def base_names(self) -> list[str]:
+        return [model.name for model in self.models if model.backend is self.models[0].backend]
+
+    @property
+    def adapter_names(self) -> list[str]:
+        base = self.models[0].backend
+        return [m.name for m in self.models if m.backend.is_adapter and m.backend is not base]
 
     def find(self, name: str | None) -> Model:
-        """With no name, the only backend, under its first name."""
-        first = self.models[0]
-        if name is None and all(model.backend is first.backend for model in self.models):
-            return first
+        """With no name, the only backend apart from adapters, under its first name.
+
+        Its weights stay loaded until the request that asks has ended.
+        """
+        model = self._find(name)
+        if model.version is None:
+            return model
+        version = for_this_request(model.name, model.version)
+        return replace(model, backend=version.backend, version=version)
+
+    async def put(self, names: list[str], version: Version) -> None:
+        """Serves `version` under these names from now on, in the place of whatever had them."""
+        new = [Model(name, version.backend, self.settings, version) for name in names]
+        await self._change(list({m.name: m for m in self.models + new}.values()))
+
+    async def remove(self, name: str) -> None:
+        await self._change([model for model in self.models if model.name != name])
+
+    async def _change(self, models: list[Model]) -> None:
+        gone = {model.version for model in self.models} - {model.version for model in models}
+        self.models = models
+        for version in filter(None, gone):
+            await version.release()
+
+    def _find(self, name: str | None) -> Model:
+        if name is None and len(self.base_names + self.adapter_names) == len(self.models):
+            return self.models[0]
         for model in self.models:
             if model.name == name:
                 return model
@@ -65,6 +105,8 @@ class Catalog:
             "owned_by": "logprobe",
             "max_model_len": model.backend.capabilities.context_length,
             **runner,
+            **({"weights_version": model.version.name} if model.version else {}),
+            **({"parent": self.models[0].name} if model.name in self.adapter_names else {}),
             "capabilities": capabilities
             | {
                 "max_logprobs": model.max_logprobs,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import get_args
 
 import httpx
@@ -24,6 +25,7 @@ _LIMITS = (
     "max_schema_kb",
     "max_images",
     "max_image_mb",
+    "max_adapters",
     "client_timeout",
 )
 
@@ -67,6 +69,10 @@ class Settings:
     client_timeout: float = 300.0
     """The seconds for which a client may send none of its body, or read none of its reply."""
     access_log: bool = False
+    weights_dir: Path | None = None
+    """Turns on the routes that load weights from under this folder. They need `api_keys`, and
+    close each backend that they replace."""
+    max_adapters: int = 64
 
     def __post_init__(self) -> None:
         if self.max_logprobs < -1:
@@ -80,6 +86,10 @@ class Settings:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
         if isinstance(self.api_keys, str) or not all(map(_KEY.fullmatch, self.api_keys)):
             raise ValueError("API keys are a list of words in printable ASCII, none of them empty.")
+        if self.weights_dir and not self.api_keys:
+            raise ValueError("--weights-dir lets clients replace the model, so it needs --api-key.")
+        if self.weights_dir and not Path(self.weights_dir).is_dir():
+            raise ValueError(f"--weights-dir is '{self.weights_dir}', which is not a folder.")
         for origin in self.allow_origins:
             if not _ORIGIN.fullmatch(origin):
                 raise ValueError(

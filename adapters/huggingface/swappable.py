@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from transformers.utils import CHAT_TEMPLATE_FILE, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
@@ -12,7 +13,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from logprobe.adapters.huggingface.tokenizer import load_tokenizer
 from logprobe.adapters.token_backend import TokenBackend
-from logprobe.contract import Backend, Tokenizer
+from logprobe.contract import Backend
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.build import Options, choose_runner
 from logprobe.engine_local.pytorch.swapping import (
@@ -79,6 +80,8 @@ def _base_of(name: str, adapter: Path) -> str:
     with loading(f"the adapter '{name}'"):
         fields = read_adapter_config(adapter).fields
         if _has(name, SAFE_WEIGHTS_NAME) or _has(name, SAFE_WEIGHTS_INDEX_NAME):
+            message = "'%s' holds an adapter beside weights, to which it is applied. If they have "
+            _log.warning(message + "it merged in already, remove the adapter's files.", name)
             return name
         advice = "so serve the base, and give the adapter by --lora-modules"
         if not (base := fields.get("base_model_name_or_path")):
@@ -92,16 +95,15 @@ def _has(name: str, file: str) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
-def _compare_tokenizers(folder: Path, served: Tokenizer) -> None:
-    """Weights that were trained with other tokens would give wrong values for a text."""
+def _compare_tokenizers(folder: Path, served: Any) -> None:
+    """Weights that were trained with added tokens would give wrong values for a text."""
     with loading(f"'{folder}'"):
         if (file := folder / "tokenizer.json").is_file():
             for token in json.loads(file.read_bytes())["added_tokens"]:
-                text, number = token["content"], token["id"]
-                known = served.controls.get(text) == number or served.encode(text) == [number]
-                if not known:
+                if served.id_of(token["content"]) != token["id"]:
                     raise UnfitError(
-                        f"its tokenizer has {text!r} as {number}, unlike the served one"
+                        f"its tokenizer.json has the token {token['content']!r} as {token['id']}, "
+                        "and the served tokenizer, which would be used, does not"
                     )
         file = folder / CHAT_TEMPLATE_FILE
         if file.is_file() and file.read_text("utf-8") != served.chat_template:

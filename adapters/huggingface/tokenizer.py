@@ -68,6 +68,11 @@ class _TransformersTokenizer(Tokenizer):
         template = source.chat_template
         self.chat_template = template.get("default") if isinstance(template, dict) else template
 
+    def id_of(self, spelling: str) -> int | None:
+        """Of a token as the tokenizer's files spell it. For any other, None or that of <unk>."""
+        found: int | None = self._source.convert_tokens_to_ids(spelling)
+        return found
+
     def _checked(self, ids: list[int]) -> list[int]:
         if ids and (token := max(ids)) >= len(self.pieces):
             raise RequestError(

@@ -91,7 +91,7 @@ class AdapterConfig:
 
     def copies(self, layer: str) -> bool:
         """Whether the adapter has a copy of its own, which no longer shares a tied weight."""
-        return any(f"{name}." in f"{layer}." for name in self.fields.get("modules_to_save", ()))
+        return any(f".{name}." in f".{layer}." for name in self.fields.get("modules_to_save", ()))
 
     def _by_pattern(self, patterns: str, usual: str, layer: str) -> float:
         found = (

@@ -132,8 +132,9 @@ class Renderer(ABC):
         return self._head(self.whole_object) | body | {"usage": self._usage()}
 
     def _head(self, kind: str) -> Json:
-        name = self.plan.model.name
-        return {"id": self._id, "object": kind, "created": self._created, "model": name}
+        model = self.plan.model
+        head = {"id": self._id, "object": kind, "created": self._created, "model": model.name}
+        return head | {"system_fingerprint": model.version.name} if model.version else head
 
     def _usage(self) -> Json:
         ends = [self._finished[job] for job in range(len(self.plan.jobs))]

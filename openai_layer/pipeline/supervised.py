@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any, cast
 
 from logprobe.contract import Backend, Event, Finished, Job, Started
@@ -34,6 +35,13 @@ class _Supervised:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
+
+    def with_adapter(self, folder: Path) -> _Supervised:
+        """Counted with its base, since a client chooses its name."""
+        return _Supervised(self._backend.with_adapter(folder), self._settings, self._meter)
+
+    def with_weights(self, folder: Path) -> _Supervised:
+        return _Supervised(self._backend.with_weights(folder), self._settings, self._meter)
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[Event, None]:
         began: float | None = time.perf_counter()

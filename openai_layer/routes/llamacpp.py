@@ -38,7 +38,8 @@ def add_llamacpp_routes(router: APIRouter, catalog: Catalog) -> None:
         """Continues a prompt, in llama-server's own format."""
         sent = await parse(request, LlamaRequest, catalog.settings)
         known = any(model.name == sent.model for model in catalog.models)
-        alone = all(model.backend is catalog.models[0].backend for model in catalog.models)
+        # An unknown name may be that of an adapter that was unloaded.
+        alone = len(catalog.base_names) == len(catalog.models) and not catalog.settings.weights_dir
         model = catalog.find(None if alone and not known else sent.model)
         body = sent.as_completion()
         with renaming(sent.names):

@@ -54,6 +54,8 @@ PromptLogprobs = list[dict[str, PromptLogprob] | None]
 
 
 class Generation(Reply):
+    system_fingerprint: str | None = None
+    """The version of the weights, where they can be swapped."""
     id: str
     created: int
     model: str
@@ -265,6 +267,10 @@ class ModelCard(Reply):
     """What computes the model. Null where another server does."""
     runner_note: str | None
     """Why a faster runner was passed over."""
+    weights_version: str | None = None
+    """Present where weights can be swapped."""
+    parent: str | None = None
+    """The base, if this is an adapter."""
     capabilities: ModelCapabilities
 
 

@@ -23,6 +23,11 @@ class Model:
     """Set where weights can be swapped."""
 
     @property
+    def weights_version(self) -> str:
+        """For the formats that always name one."""
+        return self.version.name if self.version else "default"
+
+    @property
     def max_logprobs(self) -> int | None:
         """The largest k that both the operator and the backend allow."""
         capabilities = self.backend.capabilities

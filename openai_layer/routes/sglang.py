@@ -176,6 +176,7 @@ class _SglangRenderer(Renderer):
     def _meta(self, index: int) -> Json:
         name = self._sent.rid or self._id
         meta: Json = {"id": name if len(self.plan.jobs) == 1 else f"{name}_{index}"}
+        meta["weight_version"] = self.plan.model.weights_version
         if readout := self.plan.logprobs:
             meta["logprobs_mode"] = readout.logprobs_mode
         return meta | {f"{side}_{kind}": [] for side in ("input", "output") for kind in self._kinds}

@@ -247,6 +247,7 @@ class SglangMeta(Reply):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    weight_version: str
     logprobs_mode: Mode | None = None
     input_token_logprobs: list[SglangEntry] | None = None
     output_token_logprobs: list[SglangEntry] | None = None

@@ -128,6 +128,8 @@ class VllmGeneration(Reply):
     request_id: str
     model: str
     created: int
+    system_fingerprint: str | None = None
+    """The version of the weights, where they can be swapped."""
     logprobs_mode: Mode
     choices: list[VllmChoice]
     prompt_logprobs: PromptLogprobs | None = None

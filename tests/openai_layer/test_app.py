@@ -38,7 +38,7 @@ def test_models_give_context_length_and_capabilities():
     (card,) = replies.ModelList.model_validate(client.get("/v1/models").json()).data
     assert (card.id, card.max_model_len) == ("org/m", 64)
     assert (card.capabilities.chat, card.capabilities.max_logprobs) == (False, 100)
-    assert client.get("/v1/models/org/m").json() == card.model_dump()
+    assert client.get("/v1/models/org/m").json() == card.model_dump(exclude_unset=True)
     assert error_of(client.get("/v1/models/m")) == (404, "model", "model_not_found")
 
 

@@ -162,6 +162,30 @@ def test_adapters_come_and_go(stock):
     run(stock.root / "base", visit, weights_dir=stock.root, max_adapters=1)
 
 
+def test_every_route_names_its_version(stock):
+    messages, one = [{"role": "user", "content": "hi"}], {"max_tokens": 1}
+    bodies = {
+        "/v1/chat/completions": {"messages": messages} | one,
+        "/v1/logprobs": {"sequences": [IDS]},
+        "/generate": {"input_ids": IDS, "sampling_params": {"max_new_tokens": 1}},
+        "/inference/v1/generate": {"token_ids": IDS, "sampling_params": one},
+    }
+    in_the_header_alone = {
+        "/v1/likelihood": {"prompt": "hi", "candidates": [" a"]},
+        "/v1/responses": {"input": "hi", "max_output_tokens": 16},
+        "/completion": {"prompt": "hi", "n_predict": 1},
+    }
+
+    async def visit(client, _):
+        await client.post(LOAD, json={"lora_name": "a", "lora_path": "a", "weight_version": "mine"})
+        for route, body in (bodies | in_the_header_alone).items():
+            reply = await client.post(route, json=body | {"model": "a"})
+            assert (reply.status_code, reply.headers[VERSION]) == (200, "mine"), reply.text
+            assert b'"mine"' in reply.content or route in in_the_header_alone
+
+    run(stock.root / "base", visit, weights_dir=stock.root)
+
+
 def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     root = shutil.copytree(stock.root, tmp_path / "root")
     outside = shutil.copytree(stock.root / "next", tmp_path / "root-of-another")
@@ -177,6 +201,7 @@ def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     spoilt("index", "next", "*.index.json", lambda d: d.replace(b'"model-', b'"inner/model-'))
     (root / "index" / "inner").symlink_to(root / "next")
     (root / "link").symlink_to(outside)
+    (root / "empty").mkdir()
     shutil.copytree(
         outside, root / "links", copy_function=lambda old, new: root.joinpath(new).symlink_to(old)
     )
@@ -184,7 +209,7 @@ def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     paths |= dict.fromkeys(["link", "links"], "under this server's")
     paths |= dict.fromkeys(["nothing", "a\0", "a/adapter_config.json"], "not a folder")
     bases = {"cut": "Cannot load", "diverged": "lm_head.weight holds NaN", "a": "holds an adapter"}
-    bases |= {"wider": "num_key_value_heads", "index": "another folder", ".": "no config.json"}
+    bases |= {"wider": "num_key_value_heads", "index": "another folder", "empty": "no config.json"}
     adapters = {"cut-adapter": "Cannot load", "no-json": "not valid JSON", "tokens": "'<new>'"}
     adapters |= {"next": "no adapter_config.json"}
 

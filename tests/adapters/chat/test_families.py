@@ -185,6 +185,12 @@ def test_reasoning_is_kept_apart_from_the_answer(name):
     assert (reasoning, answer.strip(), *rest) == (thought, ANSWER, [], "stop")
 
 
+@pytest.mark.parametrize("name", [n for n in SERVED if re.search("gpt-oss|gemma|Ministral", n)])
+def test_reasoning_is_kept_apart_without_tools_too(name):
+    line, _ = line_of(name, content=ANSWER)
+    assert at_any_split(name, line, tools=())[:2] == (THOUGHT, ANSWER)
+
+
 @pytest.mark.parametrize("name", LEFT_OUT)
 def test_calls_that_cannot_be_read_are_refused_by_name(name):
     with pytest.raises(UnsupportedError, match="not known how this model writes") as refusal:

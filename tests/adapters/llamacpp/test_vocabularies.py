@@ -182,19 +182,25 @@ def test_letters_and_digits_are_one_run_where_the_splitter_keeps_them_together(t
         tokenizer.encode("a1" * LONGEST_RUN)
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_phi_3_strips_white_space_also_beside_a_typed_control_token(tmp_path, remote):
+@pytest.fixture(scope="module", params=[False, True], ids=["local", "remote"])
+def phi(request, tmp_path_factory):
     vocabulary = [*gguf_files.tiny_vocabulary(), ("<|endoftext|>", TokenType.CONTROL)]
-    with gguf_files.writing(file := tmp_path / "phi.gguf", "llama") as writer:
-        writer.add_name("Phi-3")
-        gguf_files.add_tiny_vocabulary(writer, vocabulary=vocabulary)
-        weights = gguf_files.tiny_weights(len(vocabulary))
-        gguf_files.add_llama(writer, gguf_files.TINY_CONFIG, weights)
-    with loaded(file, remote) as (tokenizer, _):
-        user = tokenizer.controls["<|user|>"]
-        assert tokenizer.encode_parts([user, "\nHello"]) == [user, *tokenizer.encode("Hello")]
-        assert tokenizer.encode_parts([1, "\nHello"]) == tokenizer.encode("<s>\nHello")
-        assert tokenizer.decode(tokenizer.encode("Hello")) == "Hello"
+    with gguf_files.writing(file := tmp_path_factory.mktemp("gguf") / "phi.gguf", "llama") as out:
+        out.add_name("Phi-3")
+        gguf_files.add_tiny_vocabulary(out, vocabulary=vocabulary)
+        gguf_files.add_llama(out, gguf_files.TINY_CONFIG, gguf_files.tiny_weights(len(vocabulary)))
+    with loaded(file, request.param) as (tokenizer, _):
+        yield tokenizer
+
+
+def test_phi_3_strips_white_space_also_beside_a_typed_control_token(phi):
+    user = phi.controls["<|user|>"]
+    assert phi.encode_parts([user, "\nHello"]) == [user, *phi.encode("Hello")]
+    assert phi.encode_parts([1, "\nHello"]) == phi.encode("<s>\nHello")
+
+
+def test_the_space_that_sentencepiece_adds_is_not_decoded(phi):
+    assert phi.decode(phi.encode("Hello")) == "Hello"
 
 
 @pytest.mark.parametrize("remote", [False, True])

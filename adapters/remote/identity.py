@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from calendar import day_name, month_abbr, month_name
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +18,10 @@ from logprobe.contract import ChatPrompt, LoadError, Message, RequestError, Toke
 from logprobe.contract.errors import OptionError, UpstreamError, UpstreamUnavailableError
 
 _SAMPLE = "Hello, world! The naïve café's 12345 tokens:\n\n  日本語 😀 end"
-_HELLO = "Hello"
-_CHAT = ChatPrompt(messages=(Message("user", _HELLO),))
+_MESSAGES = [{"role": "user", "content": "Hello"}]
+_CHAT = ChatPrompt(messages=(Message("user", "Hello"),))
+_DATE = re.compile("|".join([r"\d", *month_name[1:], *month_abbr[1:], *day_name]))
+"""A template may write today's date, and the server may be in another time zone."""
 
 _log = logging.getLogger("logprobe.proxy")
 
@@ -31,9 +35,10 @@ class Choices:
     max_model_len: int | None = None
     provider: str | None = None
 
-    def routing(self) -> Json:
+    def routing(self, otherwise: str | None = None) -> Json:
         """OpenRouter's `provider`, under which no request goes to one that would drop a field."""
-        pinned = {"only": [self.provider], "allow_fallbacks": False} if self.provider else {}
+        provider = self.provider or otherwise
+        pinned = {"only": [provider], "allow_fallbacks": False} if provider else {}
         return {"require_parameters": True, **pinned}
 
 
@@ -101,20 +106,36 @@ def check_template(
     tokenizer: Tokenizer, choices: Choices, encode_upstream: Callable[[list[Json]], list[int]]
 ) -> None:
     """Compares our prompt for a chat with the server's, whose flags may name another template."""
-    try:
+    with _unless_incomparable():
         ours = tokenizer.decode(PromptEncoder(tokenizer).encode(_CHAT).ids)
+        theirs = tokenizer.decode(encode_upstream(_MESSAGES))
+        if _DATE.sub("", theirs) != _DATE.sub("", ours):
+            _distrust_template(tokenizer, choices)
+
+
+def check_template_length(
+    tokenizer: Tokenizer, choices: Choices, upstream: Upstream, model: str
+) -> None:
+    """`check_template` for a server that tokenises no chat, and only counts one as it replies."""
+    with _unless_incomparable():
+        body = {"model": model, "messages": _MESSAGES, "max_tokens": 1}
+        reply = upstream.call_blocking(f"{upstream.root}/v1/chat/completions", body)
+        if reply["usage"]["prompt_tokens"] != len(PromptEncoder(tokenizer).encode(_CHAT).ids):
+            _distrust_template(tokenizer, choices)
+
+
+@contextmanager
+def _unless_incomparable() -> Iterator[None]:
+    try:
         with reading():
-            theirs = tokenizer.decode(encode_upstream([{"role": "user", "content": _HELLO}]))
+            yield
     except UpstreamUnavailableError:
         raise
     except (RequestError, UpstreamError):  # one of us has no template, or it has no such route
-        return
-    # A template may write today's date, and the server may be in another time zone.
-    if re.sub(r"\d", "", theirs) != re.sub(r"\d", "", ours):
-        distrust_template(tokenizer, choices)
+        pass
 
 
-def distrust_template(tokenizer: Tokenizer, choices: Choices) -> None:
+def _distrust_template(tokenizer: Tokenizer, choices: Choices) -> None:
     """Takes chat away, unless the operator chose this tokenizer and so its template."""
     if choices.tokenizer:
         _log.warning("Chats get the template of --tokenizer, which is not the upstream server's.")

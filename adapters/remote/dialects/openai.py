@@ -16,7 +16,7 @@ from logprobe.adapters.remote.identity import Choices, hosted_model
 from logprobe.adapters.remote.probing import chats
 from logprobe.adapters.remote.probing.values import PROMPT, Sampler, probe_values, unless_refused
 from logprobe.adapters.remote.text_proxy import sampler
-from logprobe.adapters.remote.traits import GREEDY, Traits, repeatable_seed
+from logprobe.adapters.remote.traits import Traits, repeatable_seed
 from logprobe.adapters.remote.upstream import Json, Upstream
 from logprobe.contract import (
     ChatPrompt,
@@ -27,13 +27,11 @@ from logprobe.contract import (
     RequestError,
     Sampling,
     TextPrompt,
-    UnsupportedError,
 )
 
 _SAMPLING = frozenset(
     {"temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed"}
 )
-_ANY_PROVIDER = Traits(sampling=_SAMPLING, distorted_by=_SAMPLING - {"seed"} | {GREEDY})
 _ESCAPED = re.compile(r"bytes:((?:\\x[0-9a-f]{2}|[ -~])+)")
 _LIMITS = [
     (name, least)
@@ -42,7 +40,6 @@ _LIMITS = [
     for least in (1, 16, chats.ROOM_TO_REASON)
 ]
 """How a chat's limit may have to be given. A model that reasons refuses one that leaves no room."""
-_PIN = "Its operator can choose one with --upstream-provider."
 
 _log = logging.getLogger("logprobe.proxy")
 
@@ -57,6 +54,7 @@ class OpenAi(TextDialect):
         self._limit_name = "max_tokens"
         self._logprobs_is_count = False  # in a chat, as Together has it
         self._max_k = {True: 0, False: 0}  # for chats, and for completions
+        self._probed: dict[bool, str] = {}  # likewise, the first provider that gave logprobs
 
     async def probe(self) -> Routes:
         refusals: list[LogprobeError] = []
@@ -72,9 +70,10 @@ class OpenAi(TextDialect):
                 entries = await self.score(PROMPT, 0)
                 whole = b"".join(entry.piece for entry in entries).endswith(PROMPT.encode())
                 completions = replace(completions, scores_prompt=whole and len(entries) > 1)
-        if self._is_router and not self._choices.provider:
+        if self._probed and not self._choices.provider:
             _log.warning(
-                "Any of the router's providers may answer, each with its own values. %s", _PIN
+                "Logprobs come from the router's provider %s. --upstream-provider chooses another.",
+                " and ".join(map(ascii, dict.fromkeys(self._probed.values()))),
             )
         return Routes(chat, completions)
 
@@ -118,16 +117,6 @@ class OpenAi(TextDialect):
         traits = Traits(sampling=fields, max_k=usual_k, floor_is_unmeasured=True)
         return await probe_values(sample, traits, {70: 100} if "logit_bias" in fields else {})
 
-    def check(self, job: Job) -> None:
-        """Probing saw only some of a router's providers, and another may report after sampling."""
-        unpinned = self._is_router and not self._choices.provider
-        if job.logprobs and unpinned and (field := _ANY_PROVIDER.distortion(job.sampling)):
-            raise UnsupportedError(
-                f"With this '{field}', some of the router's providers report the logprobs that "
-                f"they sampled from, and not the model's own. {_PIN}",
-                param=field,
-            )
-
     async def generate(self, job: Job) -> AsyncGenerator[Part, None]:
         sampling, prompt = job.sampling, job.prompt
         chat = isinstance(prompt, ChatPrompt)
@@ -145,7 +134,8 @@ class OpenAi(TextDialect):
             self._limit_name if chat else "max_tokens": job.max_tokens,
         }
         if self._is_router:
-            body["provider"] = self._choices.routing()
+            # Another provider than the probed one may report the values that it sampled from.
+            body["provider"] = self._choices.routing(job.logprobs and self._probed.get(chat))
         if self._is_router or self._limit_name != "max_tokens":
             # Models that reason may refuse these two outright, and on these hosts 1 is the default.
             body |= {name: None for name in ("temperature", "top_p") if body[name] == 1}
@@ -163,7 +153,10 @@ class OpenAi(TextDialect):
         refused, calls = False, Calls()
         async with aclosing(self.upstream.stream(url, body)) as chunks:
             async for chunk in chunks:
-                self._is_router |= isinstance(chunk.get("provider"), str)
+                if isinstance(provider := chunk.get("provider"), str):
+                    self._is_router = True
+                    if job.logprobs:
+                        self._probed.setdefault(chat, provider)
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {}
                     refused |= bool(delta.get("refusal"))
@@ -182,7 +175,9 @@ class OpenAi(TextDialect):
     async def score(self, text: str, k: int) -> Sequence[Entry]:
         body = {"model": self.model, "prompt": text, "max_tokens": 0, "echo": True}
         body |= {"logprobs": self._asked(k, False)}
-        body |= {"provider": self._choices.routing()} if self._is_router else {}
+        body |= (
+            {"provider": self._choices.routing(self._probed.get(False))} if self._is_router else {}
+        )
         (choice,) = (await self.upstream.call(f"{self.upstream.api}/completions", body))["choices"]
         return _entries(choice["logprobs"])
 

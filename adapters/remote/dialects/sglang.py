@@ -17,7 +17,7 @@ from logprobe.adapters.remote.failures import nonsense
 from logprobe.adapters.remote.identity import (
     Choices,
     check_template,
-    distrust_template,
+    check_template_length,
     matching_tokenizer,
     model_cards,
     pick_model,
@@ -49,7 +49,7 @@ class Sglang(TokenDialect):
         server = upstream.call_blocking(f"{upstream.root}/server_info")
         self.tokenizer = matching_tokenizer(info["tokenizer_path"], choices, self._encode)
         if server.get("chat_template") and "max_req_len" not in server:
-            distrust_template(self.tokenizer, choices)  # 0.5 cannot tokenise a chat to compare
+            check_template_length(self.tokenizer, choices, upstream, self.model)  # it is 0.5
         else:
             check_template(self.tokenizer, choices, self._encode_chat)
         self.traits = Traits(

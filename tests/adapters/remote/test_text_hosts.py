@@ -129,12 +129,14 @@ def test_a_router_s_provider_can_be_pinned(behind):
         load_backend(URL, upstream_provider="absent")
 
 
-def test_an_unpinned_router_gives_only_values_that_no_sampler_can_move(behind, caplog):
+def test_an_unpinned_router_s_logprobs_come_from_the_provider_that_was_probed(behind, caplog):
     client, fake = behind(OpenRouter)
-    fake.providers = {"scaling": "scaled"}  # one that probing never saw
-    assert client.refusal(CHAT, **SCORED, temperature=0.5) == (400, "temperature", UNSUPPORTED)
-    assert_true_alternatives(client.choice(CHAT, **SCORED))
-    assert "--upstream-provider" in caplog.text
+    fake.providers = {"scaling": "scaled", "exact": "raw"}  # it now prefers another
+    assert_true_alternatives(client.choice(CHAT, **SCORED, temperature=0.5))
+    assert "provider 'exact'" in caplog.text
+    fake.providers = {"scaling": "scaled"}
+    assert not client.post(CHAT, json=SCORED).is_success
+    assert client.choice(CHAT, messages=HELLO, max_tokens=1)
 
 
 class Limited(OpenAi):

@@ -75,6 +75,20 @@ def test_a_server_s_other_template_is_not_passed_over(kind, flags, behind, caplo
     assert "another chat template" in caplog.text
 
 
+@pytest.mark.parametrize("old", [False, True])
+def test_a_flag_that_names_the_model_s_own_template_refuses_nothing(old, behind):
+    client, _ = behind(Sglang, chat_template="own.jinja", old=old)
+    assert client.choice(CHAT, messages=HELLO, max_tokens=1)
+
+
+def test_another_day_is_not_another_template(behind, tmp_path):
+    template = Path(folder := lm.save_tokenizer(tmp_path)) / "chat_template.jinja"
+    template.write_text(template.read_text().replace("m.content", "'31 Jan ' + m.content"))
+    later = lm.encode_chat([{"role": "user", "content": "01 Feb Hello"}])
+    client, _ = behind(lambda _: Vllm(folder, template=lambda _: later))
+    assert client.choice(CHAT, messages=HELLO, max_tokens=1)
+
+
 def test_the_operator_s_tokenizer_settles_the_template(behind, tokenizer_folder, caplog):
     client, _ = behind(Vllm, {"tokenizer": tokenizer_folder}, template=with_system_turn)
     reply = client.whole(CHAT, messages=HELLO, max_tokens=1, return_token_ids=True)

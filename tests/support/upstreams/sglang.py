@@ -40,8 +40,14 @@ class Sglang(Fake):
         if "messages" in body and self.old:
             return reply({"message": "prompt: Field required"}, 400)
         if "messages" in body:
-            return {"tokens": lm.encode_chat(body["messages"])[bool(self.chat_template) :]}
+            return {"tokens": self.chat(body)}
         return {"tokens": lm.encode(body["prompt"], body.get("add_special_tokens", True))}
+
+    def post_v1_chat_completions(self, body):
+        return {"usage": {"prompt_tokens": len(self.chat(body))}}
+
+    def chat(self, body):
+        return lm.encode_chat(body["messages"])[self.chat_template == "other.jinja" :]
 
     def post_generate(self, body):
         ids, p = body["input_ids"], dict(body["sampling_params"])

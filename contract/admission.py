@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from logprobe.contract.backend import Backend
 from logprobe.contract.errors import ContextLengthError
@@ -52,8 +52,15 @@ def check_count(tokens: int, context: int | None) -> None:
 def size_of(prompt: Prompt) -> int:
     """Its ids or characters."""
     if isinstance(prompt, ChatPrompt):
-        return sum(len(message.content) for message in prompt.messages)
+        return sum(map(len, texts_of(prompt)))
     return len(prompt.text if isinstance(prompt, TextPrompt) else prompt.ids)
+
+
+def texts_of(chat: ChatPrompt) -> Iterator[str]:
+    """All in its messages that a template may show."""
+    for message in chat.messages:
+        yield from (message.content, message.reasoning, message.name or "")
+        yield from (call.arguments for call in message.tool_calls)
 
 
 def _surely_shown(prompt: TextPrompt | ChatPrompt) -> str:

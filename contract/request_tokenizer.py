@@ -103,6 +103,11 @@ def tokenizing_for(context_length: int | None, *, shared_start: bool = False) ->
         _request.reset(token)
 
 
+def room() -> int | None:
+    """The context that `tokenizing_for` has named, if any."""
+    return request.context_length if (request := _request.get()) else None
+
+
 def for_requests(tokenizer: Tokenizer) -> Tokenizer:
     """`tokenizer`, heeding `tokenizing_for`. Outside that it is unchanged."""
     return cast(Tokenizer, _RequestTokenizer(tokenizer))

@@ -22,11 +22,14 @@ from logprobe.contract import (
     TokenPrompt,
     UnsupportedError,
 )
+from logprobe.contract.admission import check_text, size_of
 from logprobe.contract.jobs import images_of
+from logprobe.contract.request_tokenizer import room
 from logprobe.contract.special_tokens import any_of, missing_prefix
 from logprobe.contract.token_model import PlacedImage
 
 _PRIVATE = re.compile("[\U000f0000-\U0010ffff]")
+_HUGE = 2**20
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,10 @@ class PromptEncoder:
         return [*[0] * encoded.before, *starts.tolist(), *[len(encoded.text)] * encoded.after]
 
     def _encode_chat(self, prompt: ChatPrompt, images: Sequence[Prepared]) -> list[int]:
+        if room() and size_of(prompt) > _HUGE:
+            # Typed control tokens only add tokens once hidden, and hiding so many would take long.
+            plain = self._render(prompt, *template_input(prompt, self.style))
+            check_text(self._tokenizer.encode, plain, room())
         stand_ins: dict[str, str] = {}
         shown = template_input(prompt, self.style, self._hider(prompt, stand_ins))
         rendered = self._render(prompt, *shown)

@@ -18,6 +18,7 @@ from logprobe.contract import (
     Tokenizer,
     UnsupportedError,
 )
+from logprobe.contract.admission import texts_of
 from logprobe.contract.long_texts import encode_in_chunks
 from logprobe.contract.special_tokens import missing_prefix
 from logprobe.contract.threads import in_thread
@@ -64,7 +65,7 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
                 runs = await in_thread(_packed_ids, backend.tokenizer, prompt)
                 return StreamingResponse(_reply(runs, context, pieces), media_type=_JSON)
             if isinstance(prompt, ChatPrompt):
-                check_tokenized_at_once(_texts(prompt), "prompt")
+                check_tokenized_at_once(texts_of(prompt), "prompt")
             ids = await backend.tokenize(prompt)
         content = await prepare(request, b"".join, _reply([ids], context, pieces))
         return Response(content, media_type=_JSON)
@@ -96,12 +97,6 @@ def add_tokenizer_routes(router: APIRouter, catalog: Catalog) -> None:
                 "model_max_length": backend.capabilities.context_length,
             }
         )
-
-
-def _texts(chat: ChatPrompt) -> Iterator[str]:
-    for message in chat.messages:
-        yield from (message.content, message.reasoning, message.name or "")
-        yield from (call.arguments for call in message.tool_calls)
 
 
 def _packed_ids(tokenizer: Tokenizer, prompt: TextPrompt) -> list[Sequence[int]]:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logprobe.adapters import TokenBackend
+from logprobe.adapters.text.prompts import PromptEncoder
 from logprobe.contract import RequestError, long_texts
 from logprobe.contract.likelihood import candidates
 from logprobe.contract.long_texts import CHUNK
@@ -86,6 +87,13 @@ def test_what_cannot_fit_is_refused_without_being_tokenised_whole(serve, route, 
     client, backend = serve(512, max_entries=4000)
     assert client.refusal(route, **body)[::2] == (400, TOO_LONG)
     assert backend.tokenizer.characters < 2 * CHUNK and not backend.model.runs
+
+
+def test_a_huge_chat_is_refused_before_its_control_tokens_are_hidden(serve, monkeypatch):
+    client, _ = serve(512)
+    monkeypatch.delattr(PromptEncoder, "_hider")
+    messages = [said("system", "<|end|> " * 2**18), *HELLO]
+    assert client.refusal(CHAT, messages=messages)[::2] == (400, TOO_LONG)
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -32,7 +32,9 @@ def load_images(name: str, config: Any) -> HFImages | None:
         # A video processor needs torchvision, and would never be used.
         kept = [part for part in full.get_attributes() if part != "video_processor"]
         still: Any = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: kept)})
-        return HFImages(still.from_pretrained(name, trust_remote_code=False), config.image_token_id)
+        # As in `load_tokenizer`, this keeps mistral-common from replacing tokenizer.json.
+        processor = still.from_pretrained(name, trust_remote_code=False, fix_mistral_regex=False)
+        return HFImages(processor, config.image_token_id)
     except Exception as error:
         _log.warning("'%s' will take no images: %s", name, first_sentence(error))
         return None

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer, Gemma3ImageProcessorPil, Qwen2VLImageProcessorPil
 
 from logprobe.adapters.huggingface.backend import load_torch
+from logprobe.adapters.huggingface.images import load_images
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch import vision_build
 from logprobe.engine_local.pytorch.vision_runners import VisionPlainRunner, VisionTreeRunner
@@ -201,3 +202,9 @@ def test_bfloat16(kind, tmp_path):
     ]
     assert np.abs(errors).mean() < 0.05
     asyncio.run(served.backend.aclose())
+
+
+def test_the_processor_s_tokenizer_is_never_left_to_mistral_common(tmp_path):
+    """transformers hands a Tekken vocabulary to that library, unless this option is named."""
+    config = save_tiny("qwen2_vl", tmp_path).config
+    assert load_images(str(tmp_path), config).tokenizer.init_kwargs["fix_mistral_regex"] is False

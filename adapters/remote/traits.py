@@ -86,6 +86,19 @@ class _ProxyCapabilities(Capabilities):
         self.check_ids(job.sampling.logit_bias, "logit_bias")
         self.check_ids(job.sampling.stop_token_ids, "stop_token_ids")
 
+    def check_images(self, param: str) -> None:
+        try:
+            super().check_images(param)
+        except UnsupportedError as error:
+            if not self.token_ids:
+                raise
+            raise UnsupportedError(
+                f"{error.message} Token ids carry no images to the upstream server: if its model "
+                "has vision, the operator can serve it with --backend openai.",
+                param=param,
+                code=error.code,
+            ) from None
+
 
 def effective(sampling: Sampling, max_tokens: int | None) -> Sampling:
     """`sampling` without the fields that cannot change which tokens are chosen."""

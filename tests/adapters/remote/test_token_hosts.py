@@ -104,6 +104,13 @@ def test_a_template_that_reads_only_parts_is_not_taken_for_another(behind, tmp_p
     assert reply["prompt_token_ids"] == lm.encode_chat(HELLO)
 
 
+def test_an_image_is_refused_with_the_way_to_serve_it(behind):
+    client, _ = behind(Vllm)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    reply = client.post(CHAT, json={"messages": [{"role": "user", "content": [image]}]})
+    assert reply.status_code == 400 and "--backend openai" in reply.json()["error"]["message"]
+
+
 def test_a_seed_of_minus_one_repeats_on_vllm(behind):
     client, _ = behind(Vllm)
     body = ASK | {"max_tokens": 12, "seed": -1}

@@ -11,9 +11,11 @@ python benchmarks/load.py soak       ten minutes of the crowd and the large requ
 
 import itertools
 import json
+import re
 import sys
 import tempfile
 import time
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,10 +35,18 @@ MEMORY_CAP = 1024
 """In MiB above the idle server. Past it the server is killed, to spare the machine."""
 
 
+def server():
+    (process,) = psutil.Process().children()
+    return process
+
+
 def mebibytes():
     """The server's resident memory."""
-    (server,) = psutil.Process().children()
-    return server.memory_info().rss / 2**20
+    return server().memory_info().rss / 2**20
+
+
+def cpu_seconds():
+    return sum(server().cpu_times()[:2])
 
 
 def fairness():
@@ -103,8 +113,8 @@ def crowd():
             crowd_round(url, requests, expected, number)
 
 
-def said(text):
-    return {"role": "user", "content": text}
+def said(text, role="user"):
+    return {"role": role, "content": text}
 
 
 def text_of(size):
@@ -130,7 +140,11 @@ def large_requests():
     yield "10 million ids", COMPLETIONS, {"prompt": [5] * 10_000_000}
     yield "2.9 million ids", COMPLETIONS, {"prompt": [300] * 2_900_000}
     yield "3 million empty messages", CHAT, {"messages": [{}] * 3_000_000}
-    yield "30 MiB to tokenise", "/tokenize", {"prompt": text_of(30)}
+    system = said(text_of(60) + "<|im_end|>", "system")
+    yield "a system message of 60 MiB with a control token", CHAT, {"messages": [system, said("?")]}
+    yield "a message of 60 MiB to tokenise", "/tokenize", {"messages": [said(text_of(60))]}
+    for size in (30, 63):
+        yield f"{size} MiB to tokenise", "/tokenize", {"prompt": text_of(size)}
 
 
 def encoded(body):
@@ -138,8 +152,8 @@ def encoded(body):
 
 
 def watch(url, name, route, body, idle):
-    """Sends one request, prints what it cost, and gives its seconds."""
-    content, peak, waits = encoded(body), 0.0, []
+    """Sends one request, prints what it cost, and gives its seconds, CPU seconds and MiB."""
+    content, peak, waits, cpu = encoded(body), 0.0, [], cpu_seconds()
     with httpx.Client(base_url=url, timeout=600) as client, ThreadPoolExecutor() as pool:
 
         def send():
@@ -155,18 +169,18 @@ def watch(url, name, route, body, idle):
         health = pool.submit(ask_health)
         while not sent.done():
             if (peak := max(peak, mebibytes() - idle)) > MEMORY_CAP:
-                psutil.Process().children()[0].kill()
+                server().kill()
                 sys.exit(f"{name}: over the cap of {MEMORY_CAP} MiB")
             time.sleep(0.01)
         health.result()
-    reply, seconds = sent.result()
+    (reply, seconds), cpu = sent.result(), cpu_seconds() - cpu
     outcome = 200 if reply.is_success else f"{reply.status_code} {reply.json()['error']['code']}"
     print(
-        f"{name}: {outcome} in {seconds:.2f} s, {peak:.0f} MiB more, "
+        f"{name}: {outcome} in {seconds:.2f} s ({cpu:.2f} s of CPU), {peak:.0f} MiB more, "
         f"/health within {max(waits):.2f} s",
         flush=True,
     )
-    return seconds
+    return np.array([seconds, cpu, peak])
 
 
 def warm(url):
@@ -187,6 +201,17 @@ def growth(*arguments):
     salts = ({"cache_salt": str(number)} for number in itertools.count())
     score, reply = {"max_tokens": 0, "echo": True, "logprobs": 5}, {"max_tokens": 1}
     labels = [f" {i}" for i in range(8192)]
+    passage = SENTENCE * 125  # of 2,000 tokens
+    contexts = {
+        "a text": {"prompt": passage.strip()},
+        "a chat": {"messages": [said(passage), said("So", "assistant")], "end_of_turn": False},
+    }
+    sequences = np.random.default_rng(0).integers(100, 10_000, (80, 24)).tolist()
+    sglang = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+
+    def vllm(count):
+        return {"sampling_params": {"n": count, "max_tokens": 16, "logprobs": 5}}
+
     shapes = [
         (
             "prompts",
@@ -216,18 +241,27 @@ def growth(*arguments):
             LIKELIHOOD,
             lambda n: {"prompt": SENTENCE * 12 * n, "candidates": labels[:100]},
         ),
+        ("sequences", "/v1/logprobs", lambda n: {"sequences": sequences[: 8 * n], "top_k": 5}),
+        ("prompts", "/generate", lambda n: {"input_ids": sequences[: 8 * n], **sglang}),
+        ("n", "/inference/v1/generate", lambda n: {"token_ids": [5], **vllm(12 * n)}),
         ("text", "/tokenize", lambda n: {"prompt": SENTENCE * 3000 * n}),
         ("ids", "/detokenize", lambda n: {"tokens": [100] * 50_000 * n}),
     ]
     with serve(*arguments) as url:
         warm(url)
+        pieces = map(b64decode, httpx.get(url + "/vocabulary").json()["pieces"])
+        words = [piece.decode() for piece in pieces if re.fullmatch(rb" [A-Za-z]+", piece)]
 
         def compare(name, route, bodies):
             salted = [body | next(salts) if "token" not in route else body for body in bodies]
             small, big = (watch(url, f"{route}, {name}", route, b, mebibytes()) for b in salted)
-            print(f"    {big / small:.1f} times as long")
+            ratios = big / np.maximum(small, (0, 0.01, 1))  # the least that can be measured
+            print("    {:.1f} times the time, {:.1f} the CPU, {:.1f} the memory".format(*ratios))
 
         compare("100 and 8,192 ids", LIKELIHOOD, [after_ids(2000, n) for n in (100, 8192)])
+        for name, context in contexts.items():
+            bodies = [context | {"candidates": words[:n]} for n in (100, 8192)]
+            compare(f"100 and 8,192 words after {name}", LIKELIHOOD, bodies)
         for name, route, body in shapes:
             compare(f"{name} x1 and x10", route, [body(1), body(10)])
 

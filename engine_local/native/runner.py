@@ -65,7 +65,7 @@ class CpuRunner(PackedRunner):
         self._positions = model.positions.shape[0] if model.positions else 2**31
 
         self._dtype = dtype
-        self.weights = self.place(model)
+        self.weights = self._place(model, None, threads)
         kind = constant("SOFT_CAP" if model.softcap else "IDENTITY")
         self._cap = structure("Activation", kind=kind, limit=model.softcap or 0)
 
@@ -77,8 +77,14 @@ class CpuRunner(PackedRunner):
         self._touch()
 
     def place(self, model: Model, base: _Placed | None = None) -> _Placed:
-        """`weights` for a model with the same ops and sizes. What `base` holds is not copied."""
-        matrices = Matrices(self._library, Arena(), self.arrays.threads, self._dtype)
+        """`weights` for a model with the same ops and sizes. What `base` holds is not copied.
+
+        Any thread may call this while steps run.
+        """
+        return self._place(model, base, threads=0)
+
+    def _place(self, model: Model, base: _Placed | None, threads: int) -> _Placed:
+        matrices = Matrices(self._library, Arena(), threads, self._dtype)
         if base:
             matrices.share(base.matrices)
         program = Program(self._library)

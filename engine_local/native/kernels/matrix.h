@@ -85,10 +85,12 @@ static void pack_panel(const void *context, int64_t item, Worker *worker) {
 }
 
 // Puts `count` rows of the matrix's type into its zeroed panels, as the outputs from `first` on.
-// `half` is 1 for the values of a gated matrix.
+// `half` is 1 for the values of a gated matrix. With 0 `threads`, the caller does it alone, and so
+// need not wait for a step to leave the pool.
 void pack_rows(int64_t threads, const Matrix *m, const char *rows, int64_t first, int64_t count,
                int64_t half) {
-    const int64_t width = outputs_per_panel(m);
-    run_loop(threads, parts(first + count, width) - first / width, pack_panel,
-             &(Packing){m, rows, first, count, half});
+    const int64_t width = outputs_per_panel(m), panels = parts(first + count, width) - first / width;
+    const Packing packing = {m, rows, first, count, half};
+    if (threads) run_loop(threads, panels, pack_panel, &packing);
+    for (int64_t i = 0; !threads && i < panels; i++) pack_panel(&packing, i, NULL);
 }

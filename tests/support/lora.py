@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 
-def save_adapter(base, folder, seed=1, save=None, **options):
+def save_adapter(base, folder, seed=1, save=None, size=0.1, **options):
     """Moves all that peft would train. Gives the base under the adapter as peft reads it back."""
     options = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | options
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -15,6 +15,6 @@ def save_adapter(base, folder, seed=1, save=None, **options):
         torch.manual_seed(seed)
         for weight in model.parameters():
             if weight.requires_grad:
-                weight.add_(0.1 * torch.randn_like(weight))
+                weight.add_(size * torch.randn_like(weight))
         model.save_pretrained(folder, **(save or {}))
         return PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()

@@ -72,7 +72,7 @@ class Surprisal(TextMeasure):
         if whole is None and self.per == "word":
             raise UnsupportedError(
                 "A word's surprisal needs the probability of every token, and this server gives "
-                "only the likeliest. Use --per token, or start it with --max-logprobs -1."
+                "only the likeliest. Use --per token, or give the model itself."
             )
         text, context = cell(row, self.column), self.context(row)
         tokens = await tokenize(backend, text, context=context, bos=self.bos)

@@ -91,7 +91,7 @@ class Comparison:
             if found.is_lower_bound:
                 parts.append(
                     f"The KL of {model.name} is a lower bound, since a side reports only its "
-                    "likeliest tokens. A logprobe server reports all with --max-logprobs -1."
+                    "likeliest tokens."
                 )
             if found.worst > 0:
                 curves[model.name] = [x for x, _ in found.curve], [y for _, y in found.curve]

@@ -177,11 +177,13 @@ class SharedEngine(EngineModel):
         return number
 
     def unload(self, weights: int) -> bool:
-        """Fails the requests that still use them, frees them, and says whether others are left."""
+        """Frees them, and fails their requests. Says whether any are left, or else stops."""
         with self._lock:
             if weights in self._loaded:
                 self._loaded.remove(weights)
                 self._orders.put(partial(self._unload, weights))
+            if not self._loaded:
+                self._orders.put(None)
             return bool(self._loaded)
 
     def _unload(self, weights: int) -> None:

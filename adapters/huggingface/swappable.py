@@ -7,13 +7,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import CHAT_TEMPLATE_FILE, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CHAT_TEMPLATE_FILE, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from logprobe.adapters.huggingface.tokenizer import load_tokenizer
 from logprobe.adapters.token_backend import TokenBackend
-from logprobe.contract import Backend
+from logprobe.contract import Backend, LoadError
 from logprobe.engine_local.probe import UnfitError
 from logprobe.engine_local.pytorch.build import Options, choose_runner
 from logprobe.engine_local.pytorch.swapping import (
@@ -61,7 +61,11 @@ def load_swappable(
 ) -> SwappableBackend:
     """`adapter` is the folder of `name`, if that is an adapter. `options` insist on the kernels."""
     base = _base_of(name, adapter) if adapter else name
-    stored = StoredModel(base, device=device, dtype=dtype, beside_adapter=base == name)
+    try:
+        stored = StoredModel(base, device=device, dtype=dtype, beside_adapter=base == name)
+    except LoadError as error:
+        whose = f"The base of the adapter '{name}': " if base != name else ""
+        raise LoadError(whose + error.message) from error
     runner = choose_runner(stored, options)
     # Training may have added tokens or a template, which are then saved beside the adapter.
     source = name if adapter and _has(name, "tokenizer_config.json") else base
@@ -79,7 +83,8 @@ def _base_of(name: str, adapter: Path) -> str:
     """The weights beside the adapter, as transformers takes them, or else those that it names."""
     with loading(f"the adapter '{name}'"):
         fields = read_adapter_config(adapter).fields
-        if _has(name, SAFE_WEIGHTS_NAME) or _has(name, SAFE_WEIGHTS_INDEX_NAME):
+        files = (SAFE_WEIGHTS_NAME, WEIGHTS_NAME)
+        if any(_has(name, file) or _has(name, f"{file}.index.json") for file in files):
             message = "'%s' holds an adapter beside weights, to which it is applied. If they have "
             _log.warning(message + "it merged in already, remove the adapter's files.", name)
             return name

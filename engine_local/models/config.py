@@ -103,9 +103,16 @@ class Config:
 
 
 def first_difference(model: Any, other: Any) -> str | None:
-    """A field of two transformers models' configs by which their text parts compute otherwise."""
-    ours, theirs = (one.get_decoder().config for one in (model, other))
-    declared = {field.name for field in dataclasses.fields(ours)} - _NO_ARITHMETIC
-    names = ["model_type", "max_position_embeddings", "per_layer_config", *sorted(declared)]
-    first, second = ours.to_dict(), theirs.to_dict()
-    return next((name for name in names if first.get(name) != second.get(name)), None)
+    """The name of something by which two transformers models' text parts are built otherwise."""
+    ours, theirs = _architecture(model.get_decoder()), _architecture(other.get_decoder())
+    return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
+
+
+def _architecture(decoder: Any) -> dict[str, Any]:
+    """The shapes stand in for fields that a config may set without declaring them."""
+    fields = decoder.config.to_dict()
+    declared = {field.name for field in dataclasses.fields(decoder.config)}
+    names = sorted(declared - _NO_ARITHMETIC - {"tie_word_embeddings"})
+    names = ["model_type", "max_position_embeddings", "per_layer_config", *names]
+    shapes = {f"the shape of {name}": t.shape for name, t in decoder.state_dict().items()}
+    return {name: fields.get(name) for name in names} | shapes

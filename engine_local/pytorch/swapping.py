@@ -29,6 +29,7 @@ from logprobe.engine_local.worker import SharedEngine
 
 TENSOR_FILE = "adapter_model.safetensors"
 _NUMBERS_AT_A_TIME = 2**24
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -151,8 +152,8 @@ def _with_vectors_read(checkpoint: Checkpoint) -> Checkpoint:
 def _require_finite(weights: Mapping[str, Weight]) -> None:
     """A run that has diverged must not replace weights that work."""
     for name, weight in weights.items():
-        if not (weight.dtype.is_floating_point and weight.shape and all(weight.shape)):
-            raise UnfitError(f"its tensor {name} is not an array of real numbers")
+        if not (weight.dtype in _TYPES and weight.shape and all(weight.shape)):
+            raise UnfitError(f"its tensor {name} is not an array of 16-bit or 32-bit floats")
         for part in weight.parts(_NUMBERS_AT_A_TIME):
             if not part.sum(dtype=torch.float32).isfinite():
                 raise UnfitError(f"its tensor {name} holds NaN or an infinity")

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import shutil
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -102,6 +103,18 @@ def test_a_peft_folder_is_served(stock, tmp_path, caplog, beside_weights):
 
     run(tmp_path, visit)
     assert ("merged in already" in caplog.text) == beside_weights
+
+
+def test_a_served_adapter_brings_its_tokenizer_and_needs_its_base(stock, tmp_path):
+    shutil.copytree(stock.root / "a", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    backend = load_backend(str(tmp_path), cache_gb=0.002)
+    asyncio.run(backend.aclose())
+    assert backend.tokenizer.chat_template == "{{ messages[0].content }}"
+    config = tmp_path / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(stock.root / "base"), str(stock.root)))
+    with pytest.raises(LoadError, match=r"The base of .* has no config\.json"):
+        load_backend(str(tmp_path))
 
 
 def test_an_adapter_is_refused_off_the_kernels(stock):
@@ -258,7 +271,16 @@ def test_twenty_swaps_under_sixteen_streams(stock):
             straddled.append(replies[-1].headers[VERSION] != current[name])
 
     async def visit(client, backend):
-        engine, done, placed = backend.model.engine, asyncio.Event(), []
+        runner, done, placed = backend.model.engine.runner, asyncio.Event(), weakref.WeakSet()
+        placed.add(runner.weights.matrices)
+        forward = runner.forward
+
+        def slow_forward(batch):  # as a real model does, it leaves Python to the other threads
+            placed.add(runner.weights.matrices)
+            time.sleep(0.004)
+            forward(batch)
+
+        runner.forward = slow_forward
 
         async def swap(number):
             name, folder = [("base", "base"), ("lora", "a"), ("lora", "b"), ("base", "next")][
@@ -268,7 +290,6 @@ def test_twenty_swaps_under_sixteen_streams(stock):
             route, body = (LOAD, body) if name == "lora" else (UPDATE, {"model_path": folder})
             reply = await client.post(route, json=body | {"weight_version": f"v{number}"})
             current[name], truth[f"v{number}"] = reply.headers[VERSION], stock.models[folder]
-            placed.extend(weakref.ref(weights.matrices) for weights in [*engine.weights.values()])
 
         await swap(0), await swap(1)
         streams = [asyncio.create_task(stream(client, n, done)) for n in ("base", "lora") * 8]
@@ -277,7 +298,8 @@ def test_twenty_swaps_under_sixteen_streams(stock):
         done.set()
         await asyncio.gather(*streams)
         await client.post("/v1/completions", json=SCORE)
-        assert len({id(one()) for one in placed if one()}) == len(engine.weights) == 2
+        await client.post("/v1/completions", json=SCORE | {"model": "lora"})
+        assert len(placed) == 2
 
     gc.disable()  # old weights must go without its help
     try:

@@ -16,8 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.gguf_files import smol_gguf
 from support.server import LOGPROBE, SHARED
@@ -25,6 +24,7 @@ from support.server import LOGPROBE, SHARED
 FIGURES = re.compile(
     r"Mean PPL\(\w+\) +:|(Mean|Median|Maximum|99.[09]%) +KLD|(Mean|RMS) +Δp|Same top"
 )
+PROGRAMS = Path(__file__).resolve().parents[1] / ".programs/bin"
 THREADS = os.environ.get("OMP_NUM_THREADS", str(os.cpu_count()))
 
 
@@ -90,6 +90,6 @@ def main(folder, characters=30_000, window=512):
 
 
 if __name__ == "__main__":
-    os.environ["PATH"] += f"{os.pathsep}{ROOT / '.programs/bin'}"
+    os.environ["PATH"] += f"{os.pathsep}{PROGRAMS}"
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), *map(int, sys.argv[1:]))

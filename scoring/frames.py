@@ -35,6 +35,8 @@ def evaluate(results: DataFrame, gold: str | Iterable[object]) -> Evaluation:
     if isinstance(gold, str):
         gold = as_frame(results, gold, [gold])[matches(gold, map(str, results.columns))[0]]
     elif isinstance(gold, _pandas().Series) and not gold.index.equals(results.index):
+        if not gold.index.is_unique:
+            raise RequestError("The gold's index repeats, so rows cannot be matched.", param="gold")
         gold = gold.reindex(results.index)
     golds = [None if _is_gap(value) else value for value in gold]
     if len(golds) != len(results):
@@ -54,7 +56,7 @@ def calibrate(results: DataFrame) -> DataFrame:
 
 
 def as_frame(data: Any, column: str, wanted: Sequence[str]) -> DataFrame:
-    """Takes a data frame or a dict with the columns `wanted`, or the texts of `column`."""
+    """Takes a data frame, a dict or rows with the columns `wanted`, or the texts of `column`."""
     pandas = _pandas()
     if isinstance(data, pandas.Series):
         data = data.to_frame(column)
@@ -64,7 +66,8 @@ def as_frame(data: Any, column: str, wanted: Sequence[str]) -> DataFrame:
         return as_frame(data.to_pandas(), column, wanted)
     else:
         texts = [data] if isinstance(data, str) else list(data)
-        data = pandas.DataFrame({column: texts}, dtype=object)
+        are_rows = texts and all(isinstance(each, Mapping) for each in texts)
+        data = pandas.DataFrame(texts if are_rows else {column: texts}, dtype=object)
     names = list(map(str, data.columns))
     for name in wanted:
         if len(matches(name, names)) != 1:

@@ -293,8 +293,10 @@ class Scorer:
         progress: bool = True,
     ) -> Comparison:
         """How far the probabilities of `others` are from this model's, on `text`."""
-        sides = []
-        for each in (self, others) if isinstance(others, Scorer) else (self, *others):
+        models, sides = (self, others) if isinstance(others, Scorer) else (self, *others), []
+        if not (isinstance(text, str) and all(isinstance(each, Scorer) for each in models)):
+            raise RequestError("compare takes a Scorer or several, and then one text.")
+        for each in models:
             each._check_open()
             sides.append(Side(each._name, each._backend, each._wait))
         return compare(
@@ -339,6 +341,10 @@ def _classification(
     templates: Sequence[str] = (),
     **settings: Any,
 ) -> Classification:
+    if isinstance(examples, Mapping) or hasattr(examples, "columns"):
+        raise RequestError(
+            "'examples' must be pairs, as from zip(df['text'], df['label']).", param="examples"
+        )
     solved = (
         ({column: row} if isinstance(row, str) else dict(row), label) for row, label in examples
     )

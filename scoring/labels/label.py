@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from logprobe.scoring.files.records import as_text, matches
 
 EXTRAS = ("confidence", "runner_up")
@@ -37,6 +39,7 @@ class LabelFinder:
         self._known = {name: i for names in (wordings, codes) for i, name in enumerate(names)}
 
     def index(self, value: object) -> int | None:
+        value = value.item() if isinstance(value, np.generic) else value
         text = str(value) if isinstance(value, bool) else as_text(value) or ""
         # A column of numbers with gaps holds 1.0 for 1, and our CSV has '+ for +.
         for name in (text, text.strip().removesuffix(".0").removeprefix("'")):

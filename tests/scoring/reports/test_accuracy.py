@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from logprobe.contract import RequestError
 from logprobe.scoring import Scorer, calibrate, evaluate
 from support.toy import PIECES, toy_backend
 
@@ -94,6 +95,20 @@ def test_a_data_frame_keeps_its_index_and_its_gaps():
     assert found["error"].dropna().index.tolist() == [100, 79]
     assert evaluate(found, gold).accuracy == 0.5
     assert evaluate(calibrate(found), gold.sort_index()).accuracy == 1
+
+
+def test_rows_and_gold_as_python_users_hold_them():
+    settings = {"template": "{text}", "chat": False}
+    with Scorer(biased()) as model:
+        found = model.classify([{"text": "0"}, {"text": "1"}], np.arange(2), **settings)
+        with pytest.raises(RequestError, match="must be pairs"):
+            model.classify(["0"], [0, 1], examples={"10": 0})
+        with pytest.raises(RequestError, match="takes a Scorer"):
+            model.compare("a.gguf", "A text.")
+    for gold in (np.arange(2), pd.Series([0, 1], dtype="Int64"), np.arange(2, dtype="f4")):
+        assert evaluate(found, gold).accuracy == 1
+    with pytest.raises(RequestError, match="index repeats"):
+        evaluate(found, pd.Series([0, 1], index=[0, 0]))
 
 
 def test_a_report_is_one_file_in_which_text_stays_text(score):

@@ -18,11 +18,13 @@ from logprobe.openai_layer.middleware.metrics import Metrics
 from logprobe.openai_layer.middleware.traffic import Admission, Traffic
 from logprobe.openai_layer.middleware.versions import HEADER, HoldVersions
 from logprobe.openai_layer.pipeline.supervised import supervise
+from logprobe.openai_layer.routes.decisions import add_decision_routes
 from logprobe.openai_layer.routes.generation import add_generation_routes
 from logprobe.openai_layer.routes.llamacpp import add_llamacpp_routes
 from logprobe.openai_layer.routes.logprobs import add_logprobs_routes
 from logprobe.openai_layer.routes.models import add_model_routes
 from logprobe.openai_layer.routes.page import add_page_routes
+from logprobe.openai_layer.routes.rerank import add_rerank_routes
 from logprobe.openai_layer.routes.sglang import add_sglang_routes
 from logprobe.openai_layer.routes.tokenizer import add_tokenizer_routes
 from logprobe.openai_layer.routes.vllm import add_vllm_routes
@@ -53,6 +55,8 @@ def _router(backends: Mapping[str, Backend], settings: Settings, metrics: Metric
         },
     )
     add_generation_routes(router, catalog)
+    add_decision_routes(router, catalog)
+    add_rerank_routes(router, catalog)
     add_llamacpp_routes(router, catalog)
     add_logprobs_routes(router, catalog)
     add_vllm_routes(router, catalog)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,9 @@ logger = logging.getLogger("logprobe")
 Json = dict[str, Any]
 
 request_id = ContextVar("request_id", default="without an id")
+
+SYSTEM_ONE = "/v1/systemone"
+_TYPESAFE_ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class NotFoundError(RequestError):
@@ -60,9 +64,33 @@ def envelope(failure: Exception) -> tuple[int, Json]:
     return error.status, {"error": body}
 
 
+class _ErrorResponse(Response):
+    """Looks at the route only when it is sent, since middleware fails before there is one."""
+
+    def __init__(self, status: int, body: Json) -> None:
+        super().__init__(orjson.dumps(body), status, media_type="application/json")
+        self._envelope = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].endswith(SYSTEM_ONE):
+            self.status_code, detail = _typesafe_detail(self.status_code, self._envelope["error"])
+            self.body = orjson.dumps(self._envelope | {"detail": detail})
+            self.headers["Content-Length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
+def _typesafe_detail(status: int, error: Json) -> tuple[int, Json | list[Json]]:
+    """The status and the `detail` that TypeSafe's clients expect for an error."""
+    if status != 400:
+        kind = _TYPESAFE_ERRORS.get(status, error["type"])
+        return status, {"error_type": kind, "message": error["message"]}
+    steps = re.findall(r"\[(\d{1,9})\]|([^.\[]+)", error["param"] or "")
+    place = ["body", *(name or int(index) for index, name in steps)]
+    return 422, [{"loc": place, "msg": error["message"], "type": error["code"] or "value_error"}]
+
+
 def error_response(failure: Exception) -> Response:
-    status, body = envelope(failure)
-    response = json_response(body, status)
+    response = _ErrorResponse(*envelope(failure))
     if isinstance(failure, LogprobeError) and failure.retry_after is not None:
         response.headers["Retry-After"] = str(math.ceil(failure.retry_after))
     return response

@@ -1,9 +1,21 @@
 """Scoring texts and tables from Python, with no server."""
 
 from logprobe.contract.logprob_arrays import Logprobs
+from logprobe.scoring.decisions import Decision, Question, Relevant
 from logprobe.scoring.frames import calibrate, evaluate
 from logprobe.scoring.labels.label import Label
 from logprobe.scoring.perplexity import TextScore
 from logprobe.scoring.scorer import Ranked, Scorer
 
-__all__ = ["Label", "Logprobs", "Ranked", "Scorer", "TextScore", "calibrate", "evaluate"]
+__all__ = [
+    "Decision",
+    "Label",
+    "Logprobs",
+    "Question",
+    "Ranked",
+    "Relevant",
+    "Scorer",
+    "TextScore",
+    "calibrate",
+    "evaluate",
+]

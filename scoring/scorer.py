@@ -29,9 +29,14 @@ from logprobe.contract import (
 )
 from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
+from logprobe.contract.likelihood.decisions import decide
+from logprobe.contract.likelihood.questions import Method
+from logprobe.contract.likelihood.relevance import cut, format_of, relevance
+from logprobe.contract.likelihood.rerankers import PromptFormat
 from logprobe.contract.logprob_arrays import Logprobs, Query, plan_arrays, score_arrays
 from logprobe.contract.special_tokens import text_prompt
 from logprobe.scoring.compare import WINDOW, Side, compare, name_of
+from logprobe.scoring.decisions import Decision, Question, Relevant, to_ask, to_decision
 from logprobe.scoring.files.records import TEXT
 from logprobe.scoring.frames import Labels, as_frame, as_labels, measure_frame, rows_of, shown
 from logprobe.scoring.labels import trial
@@ -51,6 +56,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_Context = str | Sequence[Mapping[str, Any]]
 _ROLES = ("system", "user", "assistant")
 
 
@@ -122,7 +128,7 @@ class Scorer:
 
     def rank(
         self,
-        context: str | Sequence[Mapping[str, Any]],
+        context: _Context,
         candidates: Iterable[str],
         *,
         normalize: Normalize = "none",
@@ -193,6 +199,79 @@ class Scorer:
         )
         plan = plan_arrays(self._backend.capabilities, query)
         return self._wait(score_arrays(self._backend, plan))
+
+    @overload
+    def decide(  # type: ignore[overload-overlap]
+        self,
+        input: _Context,
+        questions: str | Question,
+        *,
+        calibrate: bool = False,
+        list_options: bool = False,
+        orders: int = 1,
+    ) -> Decision: ...
+    @overload
+    def decide(
+        self,
+        input: _Context,
+        questions: Iterable[str | Question],
+        *,
+        calibrate: bool = False,
+        list_options: bool = False,
+        orders: int = 1,
+    ) -> list[Decision]: ...
+    def decide(
+        self,
+        input: _Context,
+        questions: str | Question | Iterable[str | Question],
+        *,
+        calibrate: bool = False,
+        list_options: bool = False,
+        orders: int = 1,
+    ) -> Decision | list[Decision]:
+        """Answers a question about a text or messages, or each of several. A text asks yes or no.
+
+        `calibrate` takes out each option's prior. `list_options` shows the model a choice's
+        options, and `orders` averages over so many orders of that list.
+        """
+        self._check_open()
+        given = [questions] if isinstance(questions, str | Question) else list(questions)
+        shown = (Message("user", input),) if isinstance(input, str) else _chat(input).messages
+        asked = list(map(to_ask, given))
+        method = Method(calibrate=calibrate, list_options=list_options, orders=orders)
+        found = self._wait(decide(self._backend, shown, asked, method))
+        decisions = list(map(to_decision, asked, found.each))
+        return decisions[0] if isinstance(questions, str | Question) else decisions
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        instruction: str | None = None,
+        prompt_format: PromptFormat | None = None,
+        max_tokens_per_doc: int | None = None,
+    ) -> list[Relevant]:
+        """The documents, most relevant first. One that is too long is refused, unless it is cut."""
+        self._check_open()
+        texts = list(documents)
+        if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *texts)):
+            raise RequestError("Give a text, and a list of texts to rank.", param="documents")
+        if not texts:
+            return []
+        kept, shortened = self._wait(
+            cut(self._backend, texts, max_tokens_per_doc, "max_tokens_per_doc")
+        )
+        found = self._wait(
+            relevance(
+                self._backend,
+                [query] * len(kept),
+                kept,
+                prompt_format=prompt_format or format_of(self._name),
+                instruction=instruction,
+            )
+        )
+        return [Relevant(texts[i], found.scores[i], i, i in shortened) for i in found.best_first()]
 
     def score_table(
         self,

@@ -46,6 +46,11 @@ class StoppingError(UnavailableError):
         super().__init__("The server is stopping, and could not finish the request.")
 
 
+def check_size(size: int, settings: Settings) -> None:
+    if size > (most := settings.max_body_mb) * 2**20:
+        raise TooLargeError(f"The body is too large: this server's --max-body-mb is {most}.")
+
+
 class Traffic(set["_Exchange"]):
     """The requests that are under way."""
 
@@ -125,7 +130,7 @@ class _Exchange:
     async def _read(self) -> bool:
         """False if the client has left."""
         stated = Headers(scope=self._scope).get("content-length", "")
-        self._check_size(int(stated) if stated.isdecimal() else 0)
+        check_size(int(stated) if stated.isdecimal() else 0, self._settings)
         size = 0
         while True:
             try:
@@ -136,13 +141,9 @@ class _Exchange:
             if message["type"] == "http.disconnect":
                 return False
             self._body.append(message.get("body", b""))
-            self._check_size(size := size + len(self._body[-1]))
+            check_size(size := size + len(self._body[-1]), self._settings)
             if not message.get("more_body"):
                 return True
-
-    def _check_size(self, size: int) -> None:
-        if size > (most := self._settings.max_body_mb) * 2**20:
-            raise TooLargeError(f"The body is too large: this server's --max-body-mb is {most}.")
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
+
 from fastapi import APIRouter, Response
 
 from logprobe.openai_layer.catalog import Catalog
-from logprobe.openai_layer.errors import UnavailableError, json_response
+from logprobe.openai_layer.errors import Json, UnavailableError, json_response
 from logprobe.openai_layer.schemas.replies import Health, ModelCard, ModelList
+
+
+def _brief(card: Json) -> Json:
+    """A model as TypeSafe's SDK lists it. The only date known is that on which it was loaded."""
+    date = datetime.fromtimestamp(card["created"], UTC).date().isoformat()
+    return {"name": card["id"], "description": "Served by logprobe.", "release_date": date}
 
 
 def add_model_routes(router: APIRouter, catalog: Catalog) -> None:
@@ -14,7 +22,7 @@ def add_model_routes(router: APIRouter, catalog: Catalog) -> None:
     async def list_models() -> Response:
         """Every served name, with its context length and capabilities."""
         cards = [catalog.card(model) for model in catalog.models]
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": cards, "models": list(map(_brief, cards))})
 
     # Hub ids hold a slash.
     @router.get("/v1/models/{model:path}", tags=["Models"], response_model=ModelCard)

@@ -13,8 +13,9 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from logprobe.contract import RequestError
-from logprobe.contract.threads import in_thread_if_large
+from logprobe.contract.threads import in_thread, in_thread_if_large
 from logprobe.openai_layer.middleware.limits import check_body, check_values
+from logprobe.openai_layer.schemas.compression import READERS, unpacked
 from logprobe.openai_layer.schemas.strict import FAULT, Strict
 from logprobe.openai_layer.settings import Settings
 
@@ -41,6 +42,8 @@ async def parse(request: Request, schema: type[S], settings: Settings) -> S:
         pieces = [piece async for piece in request.stream()]
     except ClientDisconnect:
         raise RequestError("The body was cut short.", code="invalid_json") from None
+    if (encoding := request.headers.get("content-encoding", "").lower()) in READERS:
+        pieces = await in_thread(unpacked, pieces, encoding, settings)
     request.state.logprobe_body_size = sum(map(len, pieces))
     return await prepare(request, _parse, pieces, schema, settings)
 

@@ -277,6 +277,8 @@ class ModelCard(Reply):
 class ModelList(Reply):
     object: Literal["list"]
     data: list[ModelCard]
+    models: list[dict[Literal["name", "description", "release_date"], str]]
+    """The same models, for TypeSafe's SDK."""
 
 
 class Health(Reply):

@@ -151,9 +151,9 @@ def to_messages(items: Input) -> list[tuple[int, ChatMessage]]:
 
 def _fields(item: AnyItem) -> dict[str, Any]:
     if isinstance(item, MessageItem):
-        return {"role": item.role, "content": _content(item.content)}
+        return {"role": item.role, "content": to_content(item.content)}
     if isinstance(item, ResultItem):
-        return {"role": "tool", "content": _content(item.output), "tool_call_id": item.call_id}
+        return {"role": "tool", "content": to_content(item.output), "tool_call_id": item.call_id}
     if isinstance(item, CallItem):
         function = CalledFunction(name=item.name, arguments=item.arguments)
         return {"role": "assistant", "tool_calls": [PastCall(id=item.call_id, function=function)]}
@@ -162,5 +162,5 @@ def _fields(item: AnyItem) -> dict[str, Any]:
     return {"role": "assistant", "reasoning_content": thoughts}
 
 
-def _content(content: Content) -> str | list[ContentPart]:
+def to_content(content: Content) -> str | list[ContentPart]:
     return content if isinstance(content, str) else [part.to_part() for part in content]

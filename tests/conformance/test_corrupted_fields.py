@@ -21,7 +21,14 @@ from support.corruptions import Replay, both_kinds_app
 
 TABLE = Path(__file__).with_name("corrupted_fields.txt")
 NOT_JUDGED = {
-    "Free text.": ["error error.message *", "health status *", "models owned_by *"],
+    "Free text.": [
+        "error error.message *",
+        "health status *",
+        "models owned_by *",
+        "models models.description *",
+    ],
+    "The day on which the server started.": ["models models.release_date *"],
+    "Clients only log it.": ["rerank id *", "score id *"],
     "The suite renders no template: a reference judges what it gives.": ["* chat_template *"],
     "A tokenizer may trim the space that opens a reply.": ["chat choices.message.content unspaced"],
     "Such an id need be unique only within its reply.": [

@@ -1,11 +1,14 @@
 """Candidate scores on a real server, against plain forwards on texts written out by hand."""
 
+from functools import partial
+
 import httpx
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from support.models import SMOL, plain_logprobs, real_model
+from support.questions import DECISIONS, LEAD, assert_answer, choice, logprobs_after, predicate
 
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Topic?"}]
 OPENED = (
@@ -65,3 +68,16 @@ def test_id_lists_run_as_given(smol_url, plain, chat):
     (candidate,) = reply.json()["candidates"]
     assert candidate["text"] == "card"
     assert candidate["logprob"] == pytest.approx(values.sum(), abs=2e-3)
+
+
+def test_decisions(smol_url, plain):
+    model, tokenizer = plain
+    body = {"input": QUESTION, "questions": [predicate(), choice(*LABELS)]}
+    yes, label = httpx.post(smol_url + DECISIONS, json=body, timeout=120).json()["answers"]
+    for answer, asked, lead, endings in (
+        (yes, "Cat?\nAnswer Yes or No.", "", ["Yes", "No"]),
+        (label, "Which?", LEAD, [f' "{each}".' for each in LABELS]),
+    ):
+        prompt = OPENED.replace("Topic?", f"Topic?\n\n{asked}") + lead
+        values = logprobs_after(prompt, endings, tokenizer.encode, partial(plain_logprobs, model))
+        assert_answer(answer, values, 1e-3)

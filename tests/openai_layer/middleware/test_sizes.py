@@ -20,9 +20,11 @@ from logprobe.openai_layer import Settings
 from logprobe.openai_layer.middleware import limits
 from logprobe.openai_layer.routes import tokenizer as tokenizer_routes
 from support.toy import END, PIECES, ToyTokenizer, toy_engine, toy_logprobs
-from support.wire import CHAT, COMPLETIONS, HELLO, Client, error_of
+from support.wire import CHAT, COMPLETIONS, HELLO, Client
 
 LIKELIHOOD = "/v1/likelihood"
+DECISIONS, RERANK = "/v1/decisions", "/v1/rerank"
+PREDICATE = {"type": "predicate", "instructions": "So?"}
 TOO_LONG = "context_length_exceeded"
 LONG_TEXT = " the cat sat" * 30_000
 
@@ -80,6 +82,13 @@ def said(role, content):
         (LIKELIHOOD, {"prompt": "a", "candidates": [LONG_TEXT[:4000]] * 100}),
         (LIKELIHOOD, {"prompt": "a", "candidates": ["b"] * 100, "end": LONG_TEXT}),
         (LIKELIHOOD, {"messages": [said("system", LONG_TEXT)], "candidates": ["a"] * 100}),
+        (DECISIONS, {"input": LONG_TEXT, "questions": [PREDICATE] * 400}),
+        (
+            DECISIONS,
+            {"input": "a", "questions": [PREDICATE, PREDICATE | {"instructions": LONG_TEXT}]},
+        ),
+        (RERANK, {"query": LONG_TEXT, "documents": ["a"] * 1000}),
+        (RERANK, {"query": "a", "documents": ["a"] * 100 + [LONG_TEXT]}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -188,6 +197,10 @@ FULLER = [
     ("/v1/logprobs", {"sequences": [[5, 6]], "top_k": 2, "full": True, "cache_salt": "s"}),
     ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {**SAMPLING, **MASKED}}),
     ("/generate", {"text": ["a "], "return_logprob": True, "logprob_start_len": [1], "rid": "r"}),
+    (
+        RERANK,
+        {"query": "a", "documents": [{"text": "b"}], "instruction": "c", "max_tokens_per_doc": 2},
+    ),
 ]
 
 
@@ -234,8 +247,8 @@ def test_every_size_of_every_route_can_be_stretched(serve):
                 backend.tokenizer.characters, backend.model.runs = 0, []
                 reply = client.post(route, content=body)
                 case = (route, path, factor)
-                assert reply.status_code in (200, 400, 404), case
-                outcomes.add(200 if reply.status_code == 200 else error_of(reply)[2])
+                assert reply.status_code in (200, 400, 404, 422), case
+                outcomes.add(200 if reply.status_code == 200 else reply.json()["error"]["code"])
                 assert sum(backend.model.runs) <= choices * context, case
                 if route.startswith("/tokenize"):
                     assert backend.tokenizer.characters <= 2 * len(body) + CHUNK, case

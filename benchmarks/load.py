@@ -12,6 +12,7 @@ python benchmarks/load.py soak       ten minutes of the crowd and the large requ
 import itertools
 import json
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -27,10 +28,11 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.load import alone, metrics, mixed_requests, together
-from support.server import serve
+from support.server import LOGPROBE, serve
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, and then it ran away. "
 CHAT, COMPLETIONS, LIKELIHOOD = "/v1/chat/completions", "/v1/completions", "/v1/likelihood"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_CAP = 1024
 """In MiB above the idle server. Past it the server is killed, to spare the machine."""
 
@@ -194,6 +196,23 @@ def large(*arguments):
         idle = warm(url)
         for name, route, body in large_requests():
             watch(url, name, route, body, idle)
+    if not arguments:
+        long_line(idle)
+
+
+def long_line(idle):
+    """Scoring all of it would take hours, but it is tokenised within a minute of CPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder) / "line.txt").write_text(text_of(30))
+        command = [LOGPROBE, "score", MODEL, file, "--max-model-len", "256"]
+        peak = 0.0
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and cpu_seconds() < 60 and peak < MEMORY_CAP:
+                peak = max(peak, mebibytes() - idle)
+                time.sleep(0.01)
+            outcome = "still scoring" if process.poll() is None else f"exit {process.returncode}"
+            process.kill()
+    print(f"logprobe score on one line of 30 MiB: {outcome}, {peak:.0f} MiB more")
 
 
 def growth(*arguments):

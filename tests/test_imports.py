@@ -38,3 +38,8 @@ def test_every_package_is_listed_for_the_wheel():
     }
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert found == set(project["tool"]["setuptools"]["packages"])
+
+
+def test_the_torch_extra_has_what_transformers_needs_for_quantised_weights():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert any(each.startswith("accelerate") for each in project["optional-dependencies"]["torch"])

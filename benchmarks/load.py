@@ -106,7 +106,8 @@ def crowd_round(url, requests, expected, number):
     first = number * 500 % len(requests)
     part = slice(first, first + 500)
     outcomes, worst = together(url, requests[part], expected[part], clients=64, seed=number * 500)
-    print(f"{dict(outcomes)}, within {worst:.1e}, {mebibytes():.0f} MiB", flush=True)
+    print(f"{dict(outcomes)}, within {worst:.1e}, {(size := mebibytes()):.0f} MiB", flush=True)
+    return size
 
 
 def crowd():
@@ -298,10 +299,13 @@ def soak(seconds=600):
                 with suppress(httpx.TimeoutException):
                     assert httpx.post(url + route, content=content, timeout=5).status_code < 500
 
-        sender, rounds = pool.submit(send_large), itertools.count()
+        sender, sizes = pool.submit(send_large), []
         while not sender.done():
-            crowd_round(url, requests, expected, next(rounds))
+            sizes.append(crowd_round(url, requests, expected, len(sizes)))
         sender.result()
+        # A round's own figure holds whichever large request is under way.
+        for number, part in enumerate(np.array_split(sizes, min(4, len(sizes))), 1):
+            print(f"memory in part {number} of the run: {part.min():.0f} to {part.max():.0f} MiB")
 
 
 if __name__ == "__main__":

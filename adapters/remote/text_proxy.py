@@ -52,7 +52,7 @@ class TextProxy(Backend):
         if not present:
             raise LoadError("The upstream server serves neither chats nor completions.")
         best = max(present, key=lambda traits: (traits.logprobs, traits.max_k or 0)).capabilities()
-        after_text = routes.completions and routes.completions.capabilities().max_logprobs
+        after_text = routes.completions.capabilities().max_logprobs if routes.completions else None
         # What either route can do. `_check` holds a job to its own.
         self.capabilities = replace(
             best,

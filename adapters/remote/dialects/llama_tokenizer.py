@@ -30,7 +30,9 @@ class LlamaTokenizer(LlamaCppTokenizer):
         self.pieces = [_bytes(token["piece"]) for token in spelled]
         self.filler = self._tokenize(["a"])[-1]
         self.controls = self._find_controls()
-        named = props | {"unk_token": next(filter(self.controls.__contains__, _UNKNOWN), None)}
+        named: Json = props | {
+            "unk_token": next(filter(self.controls.__contains__, _UNKNOWN), None)
+        }
         self.special_tokens = {role: named[role] for role in _ROLES if named.get(role)}
         self.chat_template = props.get("chat_template") or None
         self.tool_template = props.get("chat_template_tool_use") or None

@@ -133,13 +133,13 @@ class OpenAi(TextDialect):
             "stop": [stop for stop in job.stop if stop] or None,
             self._limit_name if chat else "max_tokens": job.max_tokens,
         }
+        k = job.logprobs and self._asked(job.logprobs.k, chat)
         if self._is_router:
             # Another provider than the probed one may report the values that it sampled from.
-            body["provider"] = self._choices.routing(job.logprobs and self._probed.get(chat))
+            body["provider"] = self._choices.routing(self._probed.get(chat) if k else None)
         if self._is_router or self._limit_name != "max_tokens":
             # Models that reason may refuse these two outright, and on these hosts 1 is the default.
             body |= {name: None for name in ("temperature", "top_p") if body[name] == 1}
-        k = job.logprobs and self._asked(job.logprobs.k, chat)
         if isinstance(prompt, ChatPrompt):
             body |= chat_fields(job, prompt)
             if job.logprobs and self._logprobs_is_count:

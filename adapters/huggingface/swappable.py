@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import CHAT_TEMPLATE_FILE, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from transformers.utils.hub import CHAT_TEMPLATE_FILE, cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from logprobe.adapters.huggingface.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -119,7 +119,7 @@ class _Changes:
     def __init__(self, catalog: Catalog, root: Path) -> None:
         self._catalog, self._root = catalog, root
         self._turn = asyncio.Lock()
-        self._running: asyncio.Future[object] | None = None
+        self._running: asyncio.Future[Any] | None = None  # the loop holds a task only weakly
 
     async def in_turn(self, change: Callable[[], Awaitable[T]]) -> T:
         """One at a time. A change that has begun goes on if its client leaves, as a thread must."""

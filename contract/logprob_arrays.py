@@ -238,7 +238,7 @@ def _named(value: Any, counts: Sequence[int], capabilities: Capabilities) -> lis
 
 def _distribution(query: Query) -> tuple[Mode, Sampling]:
     mode, temperature = query.logprobs_mode or query.default_mode, query.temperature
-    if not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
+    if not (isinstance(temperature, int | float | np.number) and 0 <= temperature < math.inf):
         raise RequestError("'temperature' must be a number, 0 or more.", param="temperature")
     if mode not in _TEMPERED:
         if temperature != 1 and query.logprobs_mode is None:
@@ -295,7 +295,7 @@ def _widest(query: Query) -> str:
 
 
 def _assemble(plan: ArrayPlan, scored: Sequence[Scored], floor_is_unmeasured: bool) -> Logprobs:
-    arrays = {name: np.empty(shape, kind) for name, (shape, kind) in plan.layout.items()}
+    arrays: dict[str, Any] = {name: np.empty(*form) for name, form in plan.layout.items()}
     count = len(plan.offsets) - 1
     firsts, seconds = scored[:count], scored[-count:]
     for index, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
@@ -310,12 +310,11 @@ def _assemble(plan: ArrayPlan, scored: Sequence[Scored], floor_is_unmeasured: bo
         if (zero := arrays[name] <= ZERO_PROBABILITY).any() and floor_is_unmeasured:
             raise ModelError("The model did not measure every token that was asked for.")
         arrays[name][zero] = -np.inf
-    found: dict[str, Any] = arrays
     return Logprobs(
         offsets=plan.offsets,
         prompt_tokens=sum(each.finished.prompt_tokens for each in firsts),
         cached_tokens=sum(each.finished.cached_tokens for each in firsts),
-        **found,
+        **arrays,
     )
 
 

@@ -1,13 +1,15 @@
-"""A teacher's arrays on each kind of runner, and the example, against plain forwards."""
+"""The arrays on each kind of runner, the example and a real client, against plain forwards."""
 
 import asyncio
 import runpy
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
+import renderers.client
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from logprobe.adapters import TokenBackend
 from logprobe.conformance.wire.hosting import hosted
@@ -16,7 +18,7 @@ from logprobe.engine_local.pytorch import build_runner
 from logprobe.openai_layer import create_app
 from logprobe.scoring import Scorer
 from support.gguf_files import TINY_CONFIG, tiny_gguf, tiny_vocabulary, tiny_weights
-from support.models import plain_logprobs, tiny_model
+from support.models import SMOL, plain_logprobs, real_model, tiny_model
 from support.toy import PIECES, ToyTokenizer
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/distill.py"))
@@ -98,3 +100,25 @@ def test_the_examples_loss_and_gradients_are_those_of_a_teacher_in_the_same_proc
     ours, theirs = (torch.autograd.grad(each, student.parameters()) for each in (loss, plain))
     assert plain > 1 and max(gradient.abs().max() for gradient in theirs) > 0.01
     torch.testing.assert_close((loss, ours), (plain, theirs), atol=1e-5, rtol=1e-4)
+
+
+def test_prime_rls_client_and_the_arrays_on_a_real_model(smol_url):
+    async def roll_out():
+        async with openai.AsyncOpenAI(base_url=f"{smol_url}/v1", api_key="none") as client:
+            return await renderers.client.generate(
+                client=client,
+                renderer=renderers.create_renderer(AutoTokenizer.from_pretrained(SMOL)),
+                messages=[{"role": "user", "content": "Name one colour."}],
+                model=SMOL,
+                sampling_params={"max_tokens": 8, "temperature": 0.7, "seed": 3},
+            )
+
+    rollout = asyncio.run(roll_out())
+    prompt, reply = rollout["prompt_ids"], rollout["completion_ids"]
+    plain = plain_logprobs(real_model(SMOL), prompt + reply)[len(prompt) - 1 : -1]
+    own = plain[range(len(reply)), reply]
+    assert rollout["content"] and rollout["completion_logprobs"] == pytest.approx(own, abs=1e-3)
+    with Scorer(smol_url) as teacher:
+        found = teacher.logprobs([prompt + reply], start=len(prompt), entropy=True, full=True)
+    np.testing.assert_allclose(found.full, plain, atol=1e-3, rtol=0)
+    assert found.entropy == pytest.approx(-(np.exp(plain) * plain).sum(axis=1), abs=1e-3)

@@ -62,7 +62,8 @@ def add_sglang_routes(router: APIRouter, catalog: Catalog) -> None:
     async def sglang_generate(request: Request) -> Response:
         """Continues token ids or texts, scores them, or both, in SGLang's format."""
         sent = await parse(request, SglangRequest, catalog.settings)
-        model = catalog.find(sent.lora_path or sent.model)
+        with renaming({"model": "lora_path"} if sent.lora_path else {}):
+            model = catalog.find(sent.lora_path or sent.model)
         return Delivery(await prepare(request, _renderer, sent, model))
 
 

@@ -196,6 +196,7 @@ class SglangRequest(ModelRequest):
     def names(self) -> dict[str, str]:
         """The name under which each field of `as_completion` was sent."""
         inner = {name: name for name in _SAME_NAMES} | _OTHER_NAMES
+        inner["skip_special_tokens"] = "skip_special_tokens"
         inner["structured_outputs"] = "regex" if self.sampling_params.regex else "json_schema"
         rows = "top_logprobs_num" if self.top_logprobs_num else "return_logprob"
         return {ours: f"sampling_params.{theirs}" for ours, theirs in inner.items()} | {

@@ -39,7 +39,7 @@ class VllmSampling(ChoiceFields):
     logprobs: Alternatives | None = None
     """Score each new token, with this many alternatives. 0 is on."""
     skip_special_tokens: bool = True
-    """Has no effect, since the reply has no text. Nor have the next four."""
+    """Has no effect, since the reply has no text. Nor have the four after it."""
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     detokenize: bool = True

@@ -33,7 +33,7 @@ def array_body(jobs: Sequence[Job]) -> Json | None:
     settings = list(map(_settings, jobs))
     if not settings or settings[0] is None or settings.count(settings[0]) < len(jobs):
         return None
-    body = settings[0] | {
+    body: Json = settings[0] | {
         "sequences": [_ids(job) for job in jobs],
         "start": [job.score_from for job in jobs],
     }

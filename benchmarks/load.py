@@ -227,6 +227,8 @@ def growth(*arguments):
         "a chat": {"messages": [said(passage), said("So", "assistant")], "end_of_turn": False},
     }
     sequences = np.random.default_rng(0).integers(100, 10_000, (80, 24)).tolist()
+    texts = [f"{i} {SENTENCE}" for i in range(160)]
+    asked = [{"type": "predicate", "instructions": f"Is it about {i} dogs?"} for i in range(40)]
     sglang = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
 
     def vllm(count):
@@ -236,7 +238,7 @@ def growth(*arguments):
         (
             "prompts",
             COMPLETIONS,
-            lambda n: {"prompt": [f"{i} {SENTENCE}" for i in range(16 * n)], **score},
+            lambda n: {"prompt": texts[: 16 * n], **score},
         ),
         ("a prompt's length", COMPLETIONS, lambda n: {"prompt": SENTENCE * 12 * n, **score}),
         ("n", COMPLETIONS, lambda n: {"prompt": SENTENCE, "n": 12 * n, "logprobs": 5}),
@@ -264,6 +266,8 @@ def growth(*arguments):
         ("sequences", "/v1/logprobs", lambda n: {"sequences": sequences[: 8 * n], "top_k": 5}),
         ("prompts", "/generate", lambda n: {"input_ids": sequences[: 8 * n], **sglang}),
         ("n", "/inference/v1/generate", lambda n: {"token_ids": [5], **vllm(12 * n)}),
+        ("questions", "/v1/decisions", lambda n: {"input": SENTENCE, "questions": asked[: 4 * n]}),
+        ("documents", "/v1/rerank", lambda n: {"query": "Foxes", "documents": texts[: 8 * n]}),
         ("text", "/tokenize", lambda n: {"prompt": SENTENCE * 3000 * n}),
         ("ids", "/detokenize", lambda n: {"tokens": [100] * 50_000 * n}),
     ]

@@ -17,6 +17,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from ray import serve
@@ -95,6 +96,12 @@ class RayBackend(Backend):
 
     async def embed(self, texts: Sequence[str], dimensions: int | None = None) -> Embeddings:
         return cast(Embeddings, await self._call("embed", texts, dimensions))
+
+    def with_adapter(self, folder: str | Path) -> Backend:
+        raise LoadError("Replicas take no adapters once they run.")
+
+    def with_weights(self, folder: str | Path) -> Backend:
+        raise LoadError("Replicas take no new weights once they run.")
 
     def gauges(self) -> Mapping[str, int]:
         totals = Counter(replicas_up=sum(link.up for link in self._links))

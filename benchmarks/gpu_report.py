@@ -43,6 +43,7 @@ def run_checks():
     checks = [("check_rows", size) for size in (131, 151_936)]
     checks += [(name, one) for name in ("check_repeatable", "check_rounding") for one in REAL_HEADS]
     checks += [("check_adapters", one) for one in ("llama", "gemma4", "qwen3_5", "lfm2", "phi3")]
+    checks += [("check_whole_rows", "llama")]
     checks += [("check_family", family) for family in FAMILIES]
     # So that asking for a GPU while importing does not spoil it for the forked processes.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

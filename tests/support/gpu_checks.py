@@ -4,11 +4,12 @@ On a machine with no card, the kernels run in Triton's interpreter, without grap
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
 
-from logprobe.contract import Readout, Sampling, Task
+from logprobe.contract import NamedIds, Readout, Sampling, Task
 from logprobe.engine_local import Engine
 from logprobe.engine_local.arrays import Arrays
 from logprobe.engine_local.budget import Budget
@@ -109,6 +110,37 @@ def check_engine(model, runner, length=300):
         ]
         for task, output in zip(tasks, engine.run(tasks), strict=True):
             assert_output_matches(model, task, output)
+
+
+def check_whole_rows(family, **options):
+    """Whole rows, entropy and named ids in each mode, with several chunks of rows to a step."""
+    model, rng = tiny(family, **options), np.random.default_rng(4)
+    runner = runner_for(model)
+    runner.head_rows = 64 if CUDA else 3
+    ids, tasks = rng.integers(3, VOCAB, 300 if CUDA else 6).tolist(), []
+    for start, mode in enumerate(("raw_logprobs", "scaled_logprobs", "raw_logits"), 1):
+        by_position, always = (rng.integers(0, VOCAB, size) for size in ((len(ids) - start, 3), 2))
+        readout = partial(Readout, logprobs_mode=mode, whole_rows=True, entropy=True)
+        reports = {"prompt_logprobs": by_position, "logprobs": always}
+        reports = {name: readout(named=NamedIds(named)) for name, named in reports.items()}
+        sampling = Sampling(temperature=0.5, seed=start)
+        tasks.append(Task(ids=ids, score_from=start, max_tokens=2, sampling=sampling, **reports))
+
+    for task, output in zip(tasks, Engine(runner).run(tasks), strict=True):
+        mode, size = task.logprobs.logprobs_mode, len(ids)
+        with torch.inference_mode():
+            logits = model(torch.tensor([[*ids, *output.ids]])).logits[0].double()
+        logprobs = (logits / (0.5 if mode == "scaled_logprobs" else 1)).log_softmax(1).numpy()
+        whole = logits.numpy() if mode == "raw_logits" else logprobs
+        entropy = -(np.exp(logprobs) * logprobs).sum(axis=1)
+        for rows, readout, part in (
+            (output.prompt_rows, task.prompt_logprobs, slice(task.score_from - 1, size - 1)),
+            (output.rows, task.logprobs, slice(size - 1, -1)),
+        ):
+            named = np.take_along_axis(whole[part], np.atleast_2d(readout.named.ids), axis=1)
+            np.testing.assert_allclose(rows.whole_rows, whole[part], atol=1e-3, rtol=0)
+            np.testing.assert_allclose(rows.entropy, entropy[part], atol=1e-3, rtol=0)
+            np.testing.assert_allclose(rows.named_logprobs, named, atol=1e-3, rtol=0)
 
 
 @torch.no_grad()

@@ -34,6 +34,10 @@ def test_a_family_matches_its_plain_forward(family):
     gpu_checks.check_family(family)
 
 
+def test_whole_rows_entropy_and_named_ids():
+    gpu_checks.check_whole_rows("llama", num_hidden_layers=1, num_attention_heads=2)
+
+
 def test_adapters_and_new_weights_share_one_cache():
     gpu_checks.check_adapters("llama", num_hidden_layers=1, num_attention_heads=2)
 

@@ -73,6 +73,8 @@ class Finished:
     completion_tokens: int
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    weights_version: str | None = None
+    """What the server behind a proxy calls the weights that it used, where it tells."""
 
 
 Event = Started | Generated | Finished

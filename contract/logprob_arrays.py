@@ -51,6 +51,8 @@ class Logprobs:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     """Those of `prompt_tokens` that were not computed for their own sequence."""
+    weights_version: str | None = None
+    """Which load of a logprobe server's weights gave these. None for a model in this process."""
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Those that are there, by name. `torch.from_numpy` takes each without a copy."""
@@ -111,8 +113,9 @@ def plan_arrays(capabilities: Capabilities, query: Query) -> ArrayPlan:
     """Raises a `RequestError` that names the field of `query` that cannot be served."""
     if not (capabilities.prompt_logprobs and capabilities.token_ids and capabilities.completions):
         raise UnsupportedError("This model cannot score token ids.", param="model")
-    if type(query.top_k) is not int or query.top_k < 0:
+    if (top_k := _whole_numbers(query.top_k, 0)) is None or not top_k.size or top_k < 0:
         raise RequestError("'top_k' must be a whole number, 0 or more.", param="top_k")
+    query = replace(query, top_k=int(top_k))
     sequences = _sequences(query.sequences, capabilities)
     starts = _starts(query.start, sequences)
     counts = [len(ids) - start for ids, start in zip(sequences, starts, strict=True)]
@@ -314,6 +317,7 @@ def _assemble(plan: ArrayPlan, scored: Sequence[Scored], floor_is_unmeasured: bo
         offsets=plan.offsets,
         prompt_tokens=sum(each.finished.prompt_tokens for each in firsts),
         cached_tokens=sum(each.finished.cached_tokens for each in firsts),
+        weights_version=firsts[0].finished.weights_version,
         **arrays,
     )
 

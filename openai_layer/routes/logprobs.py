@@ -73,7 +73,7 @@ async def _answer(plan: ArrayPlan, model: Model) -> Response:
 def _render(found: Logprobs, query: Query, model: Model) -> bytes:
     metadata = {
         "model": model.name,
-        "weights_version": model.weights_version,
+        "weights_version": found.weights_version or model.weights_version,
         "logprobs_mode": query.logprobs_mode or query.default_mode,
         "usage": orjson.dumps(usage(found.prompt_tokens, 0, found.cached_tokens)).decode(),
     }

@@ -48,8 +48,7 @@ def array_events(jobs: Sequence[Job], reply: bytes, pieces: Sequence[bytes]) -> 
     except safetensors.SafetensorError:
         raise nonsense("something other than arrays") from None
     header = orjson.loads(reply[8 : 8 + int.from_bytes(reply[:8], "little")])
-    usage = orjson.loads(header["__metadata__"]["usage"])
-    return list(_events(jobs, arrays, usage["prompt_tokens_details"]["cached_tokens"], pieces))
+    return list(_events(jobs, arrays, header["__metadata__"], pieces))
 
 
 def _settings(job: Job) -> Json | None:
@@ -86,7 +85,7 @@ def _named(job: Job, width: int) -> Any:
 
 
 def _events(
-    jobs: Sequence[Job], arrays: dict[str, Any], cached: int, pieces: Sequence[bytes]
+    jobs: Sequence[Job], arrays: dict[str, Any], metadata: Json, pieces: Sequence[bytes]
 ) -> Iterator[Event]:
     for array in arrays.values():
         if array.dtype == np.float32:
@@ -108,6 +107,7 @@ def _events(
         np.broadcast_to(np.arange(1, top_ids.shape[1] + 1), top_ids.shape),
         **{ours: arrays.get(theirs) for ours, theirs in _OPTIONAL.items()},
     )
+    cached = orjson.loads(metadata["usage"])["prompt_tokens_details"]["cached_tokens"]
     for index, (job, ids) in enumerate(zip(jobs, sequences, strict=True)):
         own, positions = rows[offsets[index] : offsets[index + 1]], range(job.score_from, len(ids))
         yield Started(job=index, ids=ids, rows=own, scored=positions, pieces=pieces)
@@ -120,4 +120,5 @@ def _events(
             prompt_tokens=len(ids),
             completion_tokens=0,
             cached_tokens=share,
+            weights_version=metadata["weights_version"],
         )

@@ -6,6 +6,7 @@ import json
 import shutil
 import time
 import weakref
+from contextlib import aclosing
 from types import SimpleNamespace
 
 import httpx
@@ -17,8 +18,10 @@ from typer.testing import CliRunner
 from logprobe.adapters import load_backend
 from logprobe.cli import serve
 from logprobe.cli.main import app as cli
+from logprobe.conformance.wire.hosting import hosted
 from logprobe.contract import LoadError
 from logprobe.openai_layer import Settings, create_app
+from logprobe.scoring import Scorer
 from support.lora import save_adapter
 from support.models import plain_logprobs, tiny_model
 from support.tokenizers import sentencepiece
@@ -197,6 +200,31 @@ def test_every_route_names_its_version(stock):
             assert b'"mine"' in reply.content or route in in_the_header_alone
 
     run(stock.root / "base", visit, weights_dir=stock.root)
+
+
+def test_a_scorer_and_a_proxy_name_the_version_of_their_arrays(stock, monkeypatch):
+    monkeypatch.setenv("KEY", "key")
+    backend = load_backend(str(stock.root / "base"), cache_gb=0.002, swappable=True)
+    with Scorer(backend) as scorer:
+        assert scorer.logprobs([IDS]).weights_version is None
+    app = create_app({"base": backend}, Settings(api_keys=("key",), weights_dir=stock.root))
+
+    async def through_a_proxy(url):
+        async with (
+            aclosing(load_backend(url, upstream_key_env="KEY")) as proxy,
+            client_of({"front": proxy}) as client,
+        ):
+            return (await client.post("/v1/logprobs", json={"sequences": [IDS]})).content
+
+    with hosted(app) as url, Scorer(url, upstream_key_env="KEY") as scorer:
+        for name in ("next", "base"):
+            body = {"model_path": name, "weight_version": f"of-{name}"}
+            httpx.post(url + UPDATE, json=body, headers={"Authorization": "Bearer key"})
+            found = scorer.logprobs([IDS])
+            assert found.weights_version == f"of-{name}"
+            assert_scores(stock.models[name], IDS, found.logprobs)
+        assert b'"weights_version":"of-base"' in asyncio.run(through_a_proxy(url))
+    asyncio.run(backend.aclose())
 
 
 def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):

@@ -103,6 +103,13 @@ def test_every_array_in_every_mode(ways, way):
     assert (nothing["top_ids"].shape, nothing["full"].shape) == ((0, 2), (0, SIZE))
 
 
+@pytest.mark.parametrize("way", ["in process", "URL"])
+def test_numpys_numbers_are_numbers(ways, way):
+    numbers = {"top_k": np.int64(25), "temperature": np.float32(2.5)}
+    found = ways[way](sequences=SEQUENCES, **ALL | numbers, logprobs_mode="scaled_logprobs")
+    assert_arrays(found, expected("scaled_logprobs", 2.5))
+
+
 def test_a_shared_prompt_is_computed_once_and_costs_no_head(limited):
     backend, prompt = limited(), list(range(30, 70))
     body = {"sequences": [[*prompt, first, 2, 3] for first in range(4)], "start": 40, "top_k": 32}
@@ -128,6 +135,8 @@ FAULTS = [
     ({"start": [1]}, "start"),
     ({"start": [1, 3]}, "start"),
     ({"top_k": -1}, "top_k"),
+    ({"top_k": 1.5}, "top_k"),
+    ({"top_k": []}, "top_k"),
     ({"top_k": SIZE + 1}, "top_k"),
     ({"token_ids": [[[1], [2]]]}, "token_ids"),
     ({"token_ids": [[[1]], [[2]]]}, "token_ids"),

@@ -13,6 +13,7 @@ from logprobe.contract.backend import Backend
 from logprobe.contract.errors import RequestError, UnsupportedError
 from logprobe.contract.jobs import ChatPrompt, Image, Message, TextPrompt, images_of
 from logprobe.contract.likelihood.seams import PlainPrompt
+from logprobe.contract.special_tokens import any_of
 
 Parts = tuple[str | Image, ...]
 
@@ -92,7 +93,7 @@ class Question:
         if not (method.list_options or method.orders > 1 or described or self.kind == "score"):
             return [()]
         if self.kind == "score":
-            return [given, given[::-1]][: method.orders]
+            return [given, given[::-1]] if method.orders > 1 else [given]
         count = min(method.orders, len(given))
         starts = (step * len(given) // count for step in range(count))
         return [[*given[start:], *given[:start]] for start in starts]
@@ -128,7 +129,10 @@ def put(
     asked = _spaced(question.instructions, "\n", ("\n".join(lines),))
     *earlier, last = shown if shown[-1].role == "user" else (*shown, Message("user", ""))
     chat = ChatPrompt(
-        messages=(*earlier, with_parts(last, _spaced(last.parts or (last.content,), "\n\n", asked)))
+        messages=(
+            *earlier,
+            _with_parts(last, _spaced(last.parts or (last.content,), "\n\n", asked)),
+        )
     )
     capabilities = backend.capabilities
     if (capabilities.chat and capabilities.token_ids) or not capabilities.completions:
@@ -136,7 +140,7 @@ def put(
     return _plain(backend, chat, candidates), [" " + candidate for candidate in candidates]
 
 
-def with_parts(message: Message, parts: Iterable[str | Image]) -> Message:
+def _with_parts(message: Message, parts: Iterable[str | Image]) -> Message:
     """`message` holding `parts`, of which neighbouring texts become one."""
     merged: list[str | Image] = []
     parts = (part for part in parts if part != "")
@@ -159,9 +163,11 @@ def _plain(backend: Backend, chat: ChatPrompt, candidates: Sequence[str]) -> Tex
         raise UnsupportedError(message, param="prompt", code="unsupported_value")
     turns = [f"{m.role}: {m.content}" if chat.messages[1:] else m.content for m in chat.messages]
     text = "\n\n".join(turns) + "\nAnswer:"
+    written = " ".join([text, *candidates])
     if backend.tokenizer is not None:
-        return PlainPrompt(text)
-    if found := _LIKE_A_CONTROL.search(" ".join([text, *candidates])):
+        has_controls = any_of(backend.tokenizer.controls).search(written)
+        return PlainPrompt(text) if has_controls else TextPrompt(text)
+    if found := _LIKE_A_CONTROL.search(written):
         raise UnsupportedError(
             f"This model does not expose its tokenizer, so '{found[0]}' cannot be kept from being "
             "read as a control token.",

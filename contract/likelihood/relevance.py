@@ -167,7 +167,8 @@ def _cut(tokenizer: Tokenizer | None, text: str, most: int, param: str) -> str:
         message = "This model does not expose its tokenizer, so a text cannot be cut by tokens."
         raise UnsupportedError(message, param=param)
     ids: list[int] = []
-    for chunk in encode_in_chunks(lambda part: tokenizer.encode_parts([part]), text):
+    as_text = (lambda part: tokenizer.encode_parts([part])) if tokenizer.controls else None
+    for chunk in encode_in_chunks(as_text or tokenizer.encode, text):
         ids += chunk
         if len(ids) > most:
             return tokenizer.decode(ids[:most]).rstrip("\ufffd")  # half a character

@@ -15,14 +15,14 @@ from logprobe.conformance.wire.exchange import Json
 _PATH = "/v1/decisions"
 _TEXT = "I was charged twice."
 _TEAMS, _LEVELS = ["ab", "ac", "ad"], ["1", "2", "3"]
-_PREDICATE = {"type": "predicate", "name": "angry", "instructions": "Angry?"}
-_CHOICE = {
+_PREDICATE: Json = {"type": "predicate", "name": "angry", "instructions": "Angry?"}
+_CHOICE: Json = {
     "type": "choice",
     "name": "team",
     "instructions": "Which team?",
     "choices": [{"value": team} for team in _TEAMS],
 }
-_SCORE = {
+_SCORE: Json = {
     "type": "score",
     "name": "urgency",
     "instructions": "How urgent?",
@@ -169,7 +169,7 @@ def averaged(probe: Probe) -> None:
     needs=_LAYOUT,
 )
 def system_one(probe: Probe) -> None:
-    questions = {
+    questions: Json = {
         "angry": {"type": "noul", "instructions": _PREDICATE["instructions"]},
         "team": {"type": "choice", "instructions": _CHOICE["instructions"]},
         "urgency": {"type": "score", "instructions": _SCORE["instructions"], "criteria": _LEVELS},

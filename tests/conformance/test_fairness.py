@@ -61,7 +61,7 @@ def test_the_default_profile_sends_only_what_openai_documents(relay):
         *("max_completion_tokens", "temperature", "top_p", "frequency_penalty", "logit_bias"),
         *("stream", "stream_options", "response_format", "tools", "tool_choice", "max_tokens"),
         *("parallel_tool_calls", "input", "max_output_tokens", "store", "include"),
-        *("previous_response_id", "encoding_format"),
+        *("previous_response_id", "encoding_format", "questions"),
     }
 
     def like_openai(call):

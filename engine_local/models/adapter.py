@@ -126,8 +126,7 @@ class _Adapter:
                 bias = own_bias.read().cpu().float() * (1 - scales)
         elif options.get("lora_bias"):
             bias = _take(parts, layer, "lora_B.bias", outputs) * scale
-        if not up.isfinite().all():
-            raise UnfitError(f"its change to {layer} is NaN or infinite")
+        _require_finite(layer, up)
         return LowRank(Weight.of(down), Linear(Weight.of(up), _optional(bias)), _optional(scales))
 
     def _merge_embedding(self, layer: str, name: str, parts: dict[str, Tensor]) -> None:
@@ -136,9 +135,8 @@ class _Adapter:
         weight, rank = self.weights[f"{name}.weight"], self._config.rank(layer)
         by_token = _take(parts, layer, "lora_embedding_A", rank, weight.shape[0])
         up = _take(parts, layer, "lora_embedding_B", weight.shape[1], rank)
-        self.weights[f"{name}.weight"] = _merged(
-            weight, by_token.T, up.T * self._config.scale(layer)
-        )
+        _require_finite(layer, up := up * self._config.scale(layer))
+        self.weights[f"{name}.weight"] = _merged(weight, by_token.T, up.T)
 
     def _merge_head(self, change: LowRank) -> None:
         weight, bias = self.weights[f"{_HEAD}.weight"], self.weights.get(f"{_HEAD}.bias")
@@ -163,6 +161,11 @@ def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
             f"its tensor {name} is {list(tensor.shape)}, where the base and {CONFIG_FILE} "
             f"need {list(shape)}"
         )
+
+
+def _require_finite(layer: str, change: Tensor) -> None:
+    if not change.isfinite().all():
+        raise UnfitError(f"its change to {layer} is NaN or infinite")
 
 
 def _merged(weight: Weight, left: Tensor, right: Tensor, scales: Tensor | None = None) -> Weight:

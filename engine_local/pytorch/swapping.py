@@ -133,6 +133,8 @@ def loading(what: str) -> Iterator[None]:
         ValueError,
         TypeError,
         KeyError,
+        ArithmeticError,
+        RuntimeError,
         re.error,
     ) as error:
         reason = f"{error}." if isinstance(error, UnfitError) else first_sentence(error)

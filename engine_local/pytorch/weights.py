@@ -104,9 +104,11 @@ class StoredModel:
             if any(Path(file).parent != Path(str(index)).parent for file in files):
                 raise UnfitError("its index names a file in another folder") from None
         weights = {n: w for file in files for n, w in stored_weights(Path(str(file))).items()}
+        # For a kernel that the config names, transformers would fetch code from the hub.
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         with torch.device("meta"):
             modules = self._loader(images=False).from_config(
-                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False
+                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False, **plain
             )
         return Checkpoint.stored(modules.eval(), weights)
 

@@ -227,6 +227,22 @@ def test_a_scorer_and_a_proxy_name_the_version_of_their_arrays(stock, monkeypatc
     asyncio.run(backend.aclose())
 
 
+def _setting(**fields):
+    return lambda data: json.dumps(json.loads(data) | fields).encode()
+
+
+def test_a_kernel_that_a_config_names_is_never_looked_for(stock, tmp_path):
+    config = shutil.copytree(stock.root / "next", tmp_path / "next") / "config.json"
+    kernels = _setting(attn_implementation="unknown", experts_implementation="unknown")
+    config.write_bytes(kernels(config.read_bytes()))
+
+    async def visit(client, _):
+        assert (await client.post(UPDATE, json={"model_path": "next"})).status_code == 200
+        await assert_serves(client, "base", stock.models["next"])
+
+    run(stock.root / "base", visit, weights_dir=tmp_path)
+
+
 def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     root = shutil.copytree(stock.root, tmp_path / "root")
     outside = shutil.copytree(stock.root / "next", tmp_path / "root-of-another")
@@ -240,6 +256,10 @@ def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     spoilt("no-json", "b", "adapter_config.json", lambda data: data[:-9])
     spoilt("tokens", "a", "tokenizer.json", lambda data: data.replace(b"</s>", b"<new>"))
     spoilt("index", "next", "*.index.json", lambda d: d.replace(b'"model-', b'"inner/model-'))
+    save_adapter(stock.models["base"], root / "embedding", target_modules=["embed_tokens"])
+    spoilt("alpha", "embedding", "adapter_config.json", _setting(lora_alpha=1e300))
+    spoilt("overflow", "b", "adapter_config.json", _setting(lora_alpha=10**400))
+    spoilt("negative", "next", "config.json", _setting(hidden_size=-4))
     (root / "index" / "inner").symlink_to(root / "next")
     (root / "link").symlink_to(outside)
     (root / "empty").mkdir()
@@ -252,7 +272,8 @@ def test_a_failed_load_leaves_the_old_weights_serving(stock, tmp_path):
     bases = {"cut": "Cannot load", "diverged": "lm_head.weight holds NaN", "a": "holds an adapter"}
     bases |= {"wider": "num_key_value_heads", "index": "another folder", "empty": "no config.json"}
     adapters = {"cut-adapter": "Cannot load", "no-json": "not valid JSON", "tokens": "'<new>'"}
-    adapters |= {"next": "no adapter_config.json"}
+    adapters |= {"next": "no adapter_config.json", "alpha": "infinite", "overflow": "too large"}
+    bases |= {"negative": "negative dimension"}
 
     async def visit(client, _):
         await client.post(LOAD, json={"lora_name": "a", "lora_path": "a"})

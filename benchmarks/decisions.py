@@ -55,7 +55,7 @@ def mmlu():
     return cases
 
 
-def banking77(groups=GROUPS):
+def banking77():
     with (SHARED / "data/banking77/test.csv").open(newline="", encoding="utf-8") as file:
         rows = [(r["text"], r["category"].replace("_", " ").lower()) for r in csv.DictReader(file)]
     intents = sorted({intent for _, intent in rows})
@@ -63,7 +63,7 @@ def banking77(groups=GROUPS):
     random.Random(0).shuffle(rows)
     question = "What is the customer asking about?"
     return [
-        Case(text, question, tuple(intents[intents.index(gold) % groups :: groups]), gold)
+        Case(text, question, tuple(intents[intents.index(gold) % GROUPS :: GROUPS]), gold)
         for text, gold in rows
     ]
 
@@ -144,8 +144,7 @@ def report(model):
     for data in (banking77, mmlu):
         measure(model, data.__name__, data()[FOR_REPORTING], {"vLLM": letters, **defaults})
     for data in (banking77, mmlu):
-        measure(model, data.__name__, data()[FOR_REPORTING][:40], listed)
-    measure(model, "all 77 intents", banking77(groups=1)[FOR_REPORTING][:50], defaults)
+        measure(model, data.__name__, data()[FOR_REPORTING][:30], listed)
 
 
 def speed(model):

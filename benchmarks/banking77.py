@@ -1,6 +1,6 @@
 """What each step of docs/labels.md gains on Banking77.
 
-    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples, more; or all
+    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples, more, base; or all
 
 Writes 200 random rows of the test split to FOLDER/tickets.csv, and one of the other rows for each
 label to FOLDER/examples.csv (three to more.csv). Each step is then scored, and checked with and
@@ -25,6 +25,7 @@ STEPS = {
     "words": WORDS,
     "examples": [*WORDS, "--examples", "examples.csv"],
     "more": [*WORDS, "--examples", "more.csv"],
+    "base": [*WORDS, "--examples", "examples.csv"],
 }
 
 
@@ -57,7 +58,8 @@ def main(folder, steps):
         output = f"{step}.parquet"
         if not (folder / output).exists():
             labels = ["--labels-file", DATA / "categories.json"]
-            run("score", SMOL, "tickets.csv", *labels, *STEPS[step], "--output", output)
+            model = SMOL.removesuffix("-Instruct") if step == "base" else SMOL
+            run("score", model, "tickets.csv", *labels, *STEPS[step], "--output", output)
         for flags in ([], ["--calibrate"]):
             print(f"\n== {step}", *flags, flush=True)
             run("evaluate", output, "--gold", "category", *flags)

@@ -1,6 +1,6 @@
 """What each step of docs/labels.md gains on Banking77.
 
-    python benchmarks/banking77.py FOLDER [STEP ...]     # codes, words, examples, more, base; or all
+    python benchmarks/banking77.py FOLDER [STEP ...]  # codes, words, examples, more, base; or all
 
 Writes 200 random rows of the test split to FOLDER/tickets.csv, and one of the other rows for each
 label to FOLDER/examples.csv (three to more.csv). Each step is then scored, and checked with and

@@ -104,11 +104,9 @@ class StoredModel:
             if any(Path(file).parent != Path(str(index)).parent for file in files):
                 raise UnfitError("its index names a file in another folder") from None
         weights = {n: w for file in files for n, w in stored_weights(Path(str(file))).items()}
-        # For a kernel that the config names, transformers would fetch code from the hub.
-        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         with torch.device("meta"):
             modules = self._loader(images=False).from_config(
-                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False, **plain
+                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False
             )
         return Checkpoint.stored(modules.eval(), weights)
 
@@ -190,7 +188,7 @@ def _load_config(name: str) -> Any:
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise LoadError(f"The folder '{name}' has no config.json, so it holds no model.")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         if Path(name).exists() or not isinstance(error, OSError):
             raise LoadError(f"Cannot load '{name}': {first_sentence(error)}") from error
@@ -198,6 +196,9 @@ def _load_config(name: str) -> Any:
             f"'{name}' is neither a folder nor a model that could be fetched from the Hugging Face "
             "Hub: check the spelling and the connection, and set HF_TOKEN if it is gated."
         ) from error
+    # For a kernel that the config names, transformers would fetch code from the hub.
+    config._attn_implementation = config._experts_implementation = None
+    return config
 
 
 def _dtype(name: str) -> torch.dtype:

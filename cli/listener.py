@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import errno
 import gc
 import ipaddress
 import json
 import logging
+import platform
 import shlex
 import signal
 import socket
@@ -23,6 +25,7 @@ HEADER_SECONDS = 20.0
 """For a request's headers to arrive. Until they have, neither key nor queue can judge it."""
 _FAREWELL_SECONDS = 2
 """After the grace period, for the last errors to reach their clients."""
+_M_ARENA_MAX = -8
 _KEY_HEADER = ' -H "Authorization: Bearer $LOGPROBE_API_KEY"'
 
 
@@ -38,6 +41,15 @@ def claim_port(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise _refusal(host, port, error) from error
     return listener
+
+
+def share_one_heap() -> None:
+    """Or glibc gives each thread a heap, which stays as large as its largest request made it.
+
+    Call it before loading starts any threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def warn_if_open(listener: socket.socket) -> None:

@@ -13,6 +13,7 @@ from logprobe.cli.listener import (
     HEADER_SECONDS,
     claim_port,
     run_server,
+    share_one_heap,
     warn_if_open,
 )
 from logprobe.cli.model_options import DEFAULT_MODEL, MODEL_HELP, flag_name, with_model_options
@@ -95,6 +96,7 @@ def serve(
                 "--lora-modules and --weights-dir cannot go with --config or --replicas."
             )
         options = options | {"swappable": True}
+    share_one_heap()
     with claim_port(host, port) as listener:
         from logprobe.openai_layer import Settings, create_app
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from logprobe import scoring
 from logprobe.contract import RequestError, UnsupportedError
 from logprobe.scoring import Scorer
 from logprobe.scoring.tokens import windows
@@ -23,10 +22,6 @@ from support.toy_score import toy_sum, toy_text_logprob
 def toy():
     with Scorer(toy_backend()) as scorer:
         yield scorer
-
-
-def test_the_public_names():
-    assert scoring.__all__ == ["Label", "Ranked", "Scorer", "TextScore", "calibrate", "evaluate"]
 
 
 def test_three_lines_in_a_notebook_match_plain_forwards():

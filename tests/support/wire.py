@@ -27,9 +27,17 @@ def payloads(response):
     return [f[6:] if f == "data: [DONE]" else json.loads(f[6:]) for f in frames]
 
 
+def speaks_typesafe(response):
+    """That route's errors have a `detail` too, and 422 in place of 400."""
+    return response.url.path == "/v1/systemone"
+
+
 def error_of(response):
     """(status, param, code) of a reply that must be the error envelope."""
-    error = replies.ErrorReply.model_validate_json(response.content).error
+    body = response.json()
+    if speaks_typesafe(response):
+        del body["detail"]
+    error = replies.ErrorReply.model_validate(body).error
     return response.status_code, error.param, error.code
 
 

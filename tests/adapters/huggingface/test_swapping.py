@@ -344,6 +344,9 @@ def test_twenty_swaps_under_sixteen_streams(stock):
         streams = [asyncio.create_task(stream(client, n, done)) for n in ("base", "lora") * 8]
         for number in range(2, 22):
             await swap(number)
+            async with asyncio.timeout(120):  # so that some replies begin halfway
+                while number == 11 and not replies:
+                    await asyncio.sleep(0.01)
         done.set()
         await asyncio.gather(*streams)
         await client.post("/v1/completions", json=SCORE)

@@ -149,4 +149,4 @@ def test_in_bfloat16_a_fault_in_decoding_alone_is_found():
 
     model.lm_head.weight.data = model.lm_head.weight.data.clone()
     model.transformer.ln_f.register_forward_hook(drift)
-    assert not build_runner(model, cache_gb=0.01)._keep_state
+    assert build_runner(model, cache_gb=0.01).name == "torch-plain"

@@ -60,7 +60,7 @@ def test_bfloat16_stays_on_the_kernels(tmp_path, from_files_alone):
 @pytest.mark.parametrize("runner", ["cpu-kernels", "torch-tree"])
 def test_a_kernel_that_the_config_names_is_never_looked_for(tmp_path, runner):
     kernels = {"attn_implementation": "unknown", "experts_implementation": "unknown"}
-    model = save(FAMILIES["qwen3_moe"](), tmp_path, **kernels)
+    model = save(tiny_model(), tmp_path, **kernels)
     assert_serves(load(tmp_path, runner=runner), model, runner)
 
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from logprobe.openai_layer import create_app
 from support.toy import toy_backend
-from support.wire import error_of, listening
+from support.wire import error_of, listening, speaks_typesafe
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 15))
 APP = create_app({"toy": toy_backend(context_length=96)})
@@ -64,7 +64,7 @@ def url():
 
 def check(reply, sent):
     assert reply.status_code == 200 or 400 <= error_of(reply)[0] < 500, (sent, reply.text)
-    assert reply.status_code != 422
+    assert reply.status_code != 422 or speaks_typesafe(reply)
     if "event-stream" in reply.headers["content-type"]:
         assert '"server_error"' not in reply.text, sent
 
@@ -107,6 +107,7 @@ def test_schemathesis(url, verb, path, mode):
                 sent.status_code,
                 headers={k: v[0] for k, v in sent.headers.items()},
                 content=sent.content,
+                request=httpx.Request(verb, url + path),
             ),
             case.body,
         )

@@ -1,10 +1,10 @@
 """What each step of docs/labels.md gains on Banking77.
 
-    python benchmarks/banking77.py FOLDER [STEP ...]  # codes, words, examples, more, base; or all
+    python benchmarks/banking77.py FOLDER [STEP ...]  # any of STEPS; by default all
 
-Writes 200 random rows of the test split to FOLDER/tickets.csv, and one of the other rows for each
-label to FOLDER/examples.csv (three to more.csv). Each step is then scored, and checked with and
-without calibration.
+Writes 200 random rows of the test split to FOLDER/tickets.csv, and the other rows to solved.csv.
+One of those for each label goes to examples.csv, and three to more.csv. Each step is then scored,
+and checked with and without calibration.
 """
 
 import csv
@@ -25,6 +25,7 @@ STEPS = {
     "words": WORDS,
     "examples": [*WORDS, "--examples", "examples.csv"],
     "more": [*WORDS, "--examples", "more.csv"],
+    "similar": [*WORDS, "--examples", "solved.csv", "--shots", "8"],
     "base": [*WORDS, "--examples", "examples.csv"],
 }
 
@@ -36,7 +37,7 @@ def write_tables(folder):
     by_label = {}
     for row in rows[200:]:
         by_label.setdefault(row["category"], []).append(row)
-    tables = {"tickets.csv": rows[:200]}
+    tables = {"tickets.csv": rows[:200], "solved.csv": rows[200:]}
     for name, count in (("examples.csv", 1), ("more.csv", 3)):
         tables[name] = [row for same in by_label.values() for row in same[-count:]]
         random.Random(0).shuffle(tables[name])

@@ -87,6 +87,9 @@ def score(
         bool, flag(LABELS, "Show top_up to the model as top up.", "--reword")
     ] = False,
     examples: Annotated[Path | None, flag(LABELS, "A table of texts with their labels.")] = None,
+    shots: Annotated[
+        int | None, flag(LABELS, "Show each row only so many similar --examples.", min=1)
+    ] = None,
     gold: flags.Gold = None,
     calibrate: flags.Calibrate = False,
     try_templates: Annotated[
@@ -131,6 +134,8 @@ def score(
         "template": templates[0] if templates and not try_templates else None,
         "bos": bos,
     }
+    if examples is None:
+        _refuse("need --examples", shots=shots)
     measure: Measure
     if labels is None and labels_file is None:
         _refuse(
@@ -154,6 +159,7 @@ def score(
         measure = Classification.of(
             _labels(labels, labels_file, gold, reword),
             column=columns[0],
+            shots=shots,
             chat=not no_chat,
             end=end and end.replace(r"\n", "\n"),
             normalize=(normalize or Normalize.none).value,

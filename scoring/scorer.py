@@ -302,6 +302,7 @@ class Scorer:
         *,
         template: str | None = None,
         examples: Iterable[tuple[str | Row, object]] = (),
+        shots: int | None = None,
         chat: bool = True,
         end: str | None = None,
         normalize: Normalize = "none",
@@ -310,12 +311,14 @@ class Scorer:
     ) -> DataFrame:
         """What `logprobe score` gives with labels, under the index of `data`.
 
-        `labels` may be a dict of wordings by code. `examples` are (text or row, label).
+        `labels` may be a dict of wordings by code. `examples` are (text or row, label), of which
+        `shots` keeps only so many for each row: those most like it.
         """
         measure = _classification(
             labels,
             column,
             examples,
+            shots=shots,
             template=template,
             chat=chat,
             end=end,
@@ -339,12 +342,13 @@ class Scorer:
         *,
         templates: Iterable[str] = (),
         examples: Iterable[tuple[str | Row, object]] = (),
+        shots: int | None = None,
         rows: int = trial.ROWS,
         calibrate: bool = False,
     ) -> list[trial.TemplateScore]:
         """`templates` and some built-in ones, best first, on so many `rows` that have a `gold`."""
         templates = [templates] if isinstance(templates, str) else list(templates)
-        measure = _classification(labels, column, examples, templates)
+        measure = _classification(labels, column, examples, templates, shots=shots)
         frame = as_frame(data, column, [*measure.inputs_with(templates), gold])
         sample = trial.gold_sample(rows_of(frame), measure, gold, rows)
         for caution in measure.leak_caution(sample):

@@ -221,6 +221,8 @@ class FileRun:
             "--decimal-comma": self.output.decimal_comma or None,
             **asdict(self.measure),
         }
+        if job.get("examples"):  # the file is written every second, and there may be many
+            job["examples"] = _digest(job["examples"])
         return {key: value for key, value in job.items() if value not in (None, ())}
 
 

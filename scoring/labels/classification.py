@@ -24,6 +24,7 @@ from logprobe.contract.special_tokens import any_of, text_prompt
 from logprobe.scoring.errors import quoted
 from logprobe.scoring.files.records import TEXT, as_text, value_in
 from logprobe.scoring.labels.label import EXTRAS, Label, LabelFinder, choice, share_column
+from logprobe.scoring.labels.similar import SimilarTexts
 from logprobe.scoring.measures import Measure, Result, Row, cell
 from logprobe.scoring.template import LABELS, columns_in, fill, split_instruction
 
@@ -45,6 +46,8 @@ class Classification(Measure):
     descriptions: tuple[str, ...] = ()
     examples: tuple[tuple[Mapping[str, str], int], ...] = ()
     """Solved rows, each with the index of its label."""
+    shots: int | None = None
+    """Show a row only so many of the examples: those most like it."""
     column: str = TEXT
     template: str | None = None
     chat: bool = True
@@ -73,6 +76,8 @@ class Classification(Measure):
             label, count = Counter(names).most_common(1)[0]
             if count > 1:
                 raise RequestError(f"The label {quoted(label)} is listed twice.", param="labels")
+        if self.shots is not None and (type(self.shots) is not int or self.shots < 1):
+            raise RequestError("'shots' is a whole number from 1.", param="shots")
         if not self.inputs:
             raise RequestError("The template has no {text}, nor any other column in braces.")
         if self.column != TEXT and self.column not in self.inputs:
@@ -193,9 +198,21 @@ class Classification(Measure):
         cells = {name: cell(row, column) for name, column in self._places.items()}
         return cells | {LABELS: self._listed}
 
+    def _text(self, values: _Values) -> str:
+        return " ".join(values[name] for name in self._places)
+
     @cached_property
     def _solved(self) -> list[tuple[_Values, str]]:
         return [(self._values(row), self.answers[index]) for row, index in self.examples]
+
+    @cached_property
+    def _similar(self) -> SimilarTexts:
+        return SimilarTexts([self._text(shown) for shown, _ in self._solved])
+
+    def _examples_for(self, values: _Values) -> list[tuple[_Values, str]]:
+        if self.shots is None:
+            return self._solved
+        return [self._solved[i] for i in self._similar.nearest(self._text(values), self.shots)]
 
     def _chat(self, values: _Values) -> ChatPrompt:
         """The instruction is given once, and each example is a turn with its reply."""
@@ -206,7 +223,7 @@ class Classification(Measure):
                 param="chat",
             )
         template, messages = self.template or CHAT_TEMPLATE, []
-        for shown, answer in self._solved:
+        for shown, answer in self._examples_for(values):
             messages += [Message("user", fill(template, shown)), Message("assistant", answer)]
             template = split_instruction(template)[1]
         return ChatPrompt(messages=(*messages, Message("user", fill(template, values))))
@@ -216,7 +233,7 @@ class Classification(Measure):
         instruction, question = split_instruction(self.template or PLAIN_TEMPLATE)
         parts: list[tuple[str, _Values]] = [(instruction, values)]
         apart = "\n\n" if "\n" in question else "\n"
-        for shown, answer in self._solved:
+        for shown, answer in self._examples_for(values):
             reply = _gap(fill(question, shown)) + answer + self._end.rstrip("\n") + apart
             parts += [(question, shown), ("{reply}", {"reply": reply})]
         parts.append((question, values))

@@ -11,7 +11,7 @@ from logprobe.scoring.files.source import blaming, open_source
 from logprobe.scoring.labels.classification import Classification
 from logprobe.scoring.labels.lists import label_column
 
-_MOST = 2000
+_MOST_SHOWN, _MOST_TO_PICK_FROM = 2000, 100_000
 
 
 def with_examples_from(
@@ -25,8 +25,11 @@ def with_examples_from(
             raise FileError(
                 "Head the column of the examples' labels 'label', or name it in --gold."
             )
-        if source.rows > _MOST:
-            raise FileError(f"Every row is put in every prompt, so it may have {_MOST:,} at most.")
+        if source.rows > (_MOST_TO_PICK_FROM if measure.shots else _MOST_SHOWN):
+            raise FileError(
+                f"It may have {_MOST_SHOWN:,} rows, since all are put in every prompt, or "
+                f"{_MOST_TO_PICK_FROM:,} for --shots to pick from."
+            )
         records = list(source.records())
         if bad := next((record for record in records if record.problem), None):
             raise FileError(f"Line {bad.line}: {bad.problem}")

@@ -48,6 +48,16 @@ def test_examples_follow_the_instruction_which_is_given_once(score):
     assert "Example 1: Its label, 'd', is not" in score("a.txt", None, *arguments).said
 
 
+def test_shots_are_the_most_similar_examples_with_the_nearest_last(score):
+    rows = ["lost card,a", "zzz,a", "card fee,b", "hello,b"]
+    Path("e.csv").write_text("\n".join(["text,label", *rows]))
+    arguments = ["--labels", "a,b", *TEMPLATE, "--no-chat", "--end", ".", "--shots", "2"]
+    (row,) = score("a.txt", "I lost my CARD", *arguments, "--examples", "e.csv").rows
+    prompt = "Pick a, b\n\nQ card fee\nA: b.\n\nQ lost card\nA: a.\n\nQ I lost my CARD\nA:"
+    assert row["total_logprob"] == total(prompt, [" a.", " b."])
+    assert "need --examples: --shots" in score("a.txt", None, *arguments).said
+
+
 @pytest.mark.parametrize(
     ("name", "content", "labels"),
     [

@@ -184,6 +184,8 @@ def score(
             console.print(note)
         if isinstance(measure, Classification):
             _check_labels(measure, source, gold)
+        if shots and calibrate:
+            console.print("With --shots, --calibrate tends to make the answers worse.")
         if try_templates and isinstance(measure, Classification):
             _refuse("cannot go with --try-templates", output=output, replicas=replicas)
             if gold is None:

@@ -148,6 +148,13 @@ static void multiply_stretch(const Product *p, const Block *block, ProductSpace 
     }
 }
 
+// Says whether the block's rows are new to the worker's workspace, and so have to be gathered.
+INLINE int starts_block(Worker *worker, int64_t index) {
+    const int is_new = worker->loop != pool.loop || worker->block != index;
+    worker->loop = pool.loop, worker->block = index;
+    return is_new;
+}
+
 // One block times one group of panels.
 static void multiply_group(const void *context, int64_t item, Worker *worker) {
     const Product *p = context;
@@ -155,8 +162,7 @@ static void multiply_group(const void *context, int64_t item, Worker *worker) {
     const int64_t index = quotient(item, groups), first = (item - index * groups) * p->group;
     const Block *block = p->blocks + index;
     const Matrix *m = block->matrix;
-    int gathers = worker->loop != pool.loop || worker->block != index;
-    worker->loop = pool.loop, worker->block = index;
+    int gathers = starts_block(worker, index);
     if (gathers && m->arithmetic == BY_TILE_REGISTERS) shape_registers();
 
     // A few rows wait on memory, which is fastest read straight through.
@@ -175,9 +181,45 @@ static void multiply_group(const void *context, int64_t item, Worker *worker) {
     }
 }
 
+// A block of one row times a few panels. They lie far apart, so that the next item goes on reading
+// where each of them ends.
+static void multiply_one_row(const void *context, int64_t item, Worker *worker) {
+    const Product *p = context;
+    const int64_t count = panel_count(p->blocks->matrix), apart = parts(count, PANELS_AT_ONCE);
+    const int64_t index = quotient(item, apart), first = item - index * apart;
+    const Block *block = p->blocks + index;
+    const Matrix *m = block->matrix;
+    float *row = (float *)((ProductSpace *)worker->workspace)->rows;
+    if (starts_block(worker, index)) gather_tile(p, m, block->first, 1, row);
+
+    const char *panels[PANELS_AT_ONCE];
+    for (int64_t k = 0, panel = first; k < PANELS_AT_ONCE; k++, panel += apart) {
+        panels[k] = weights_at(m, panel < count ? panel : first, 0);  // a spare one is not stored
+    }
+    vec sums[PANELS_AT_ONCE][2];
+    const int64_t chunks = parts(m->inputs, CHUNK);
+    if (m->type == BFLOAT16) row_times_panels(row, chunks, panels, sums, BFLOAT16);
+    else if (m->type == FLOAT16) row_times_panels(row, chunks, panels, sums, FLOAT16);
+    else row_times_panels(row, chunks, panels, sums, FLOAT32);
+    for (int64_t k = 0, panel = first; panel < count; k++, panel += apart) {
+        finish_tile(p, m, panel, block->first, 1, sums + k);
+    }
+}
+
+static int are_single_rows(const Block *blocks, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        if (blocks[i].count > 1 || blocks[i].matrix->arithmetic != IN_FLOAT32) return 0;
+    }
+    return 1;
+}
+
 static void multiply_blocks(Product *p, int64_t count) {
     const Matrix *m = p->blocks->matrix;
     const int64_t panels = panel_count(m), fair = count * panels / (4 * pool.threads);
+    if (are_single_rows(p->blocks, count)) {
+        in_parallel(count * parts(panels, PANELS_AT_ONCE), multiply_one_row, p);
+        return;
+    }
     const int has_stretches = has_many_tiles(p->blocks) && stretch_chunks(m) * CHUNK < m->inputs;
     p->group = has_stretches ? greatest(1, least(GROUP_PANELS, fair)) : 1;
     in_parallel(count * parts(panels, p->group), multiply_group, p);

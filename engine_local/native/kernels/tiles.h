@@ -126,3 +126,26 @@ static void one_of_many(const Tile *t, int64_t rows, int64_t type) {
     else if (rows == TILE_ROWS - 2) float32_tile(t, TILE_ROWS - 2, FLOAT32, ONE_OF_MANY);
     else FEW_TILES[rows - 1][FLOAT32](t);
 }
+
+// One row has only two sums in a panel, and each addition waits for the one before. So it takes
+// several panels at once, which also reads memory in several streams.
+#define PANELS_AT_ONCE 3
+
+INLINE void row_times_panels(const float *in, int64_t chunks, const char **panels, vec (*sums)[2],
+                             const int type) {
+    const int step = 2 * PAIR * (type == FLOAT32 ? 4 : 2);
+    vec low[PANELS_AT_ONCE], high[PANELS_AT_ONCE];
+    UNROLLED for (int k = 0; k < PANELS_AT_ONCE; k++) low[k] = high[k] = splat(0);
+    ROLLED for (int64_t pair = 0; pair < chunks * CHUNK / 2; pair++) {
+        UNROLLED for (int k = 0; k < PANELS_AT_ONCE; k++) {
+            const char *weights = panels[k] + pair * step;
+            fetch_ahead(weights + 8 * step, step);
+            UNROLLED for (int odd = 0; odd < 2; odd++) {
+                vec input = splat(in[2 * pair + odd]);
+                low[k] = accumulate(input, load_weights(weights, odd, 0, type), low[k]);
+                high[k] = accumulate(input, load_weights(weights, odd, 1, type), high[k]);
+            }
+        }
+    }
+    UNROLLED for (int k = 0; k < PANELS_AT_ONCE; k++) sums[k][0] = low[k], sums[k][1] = high[k];
+}

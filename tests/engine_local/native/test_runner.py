@@ -89,6 +89,7 @@ def test_weights_stored_in_16_bits_give_float32_results(target, name, dtype):
         weight.data.view(-1)[::5] *= 1e-4  # subnormal in float16
         weight.data = weight.data.to(dtype)
     narrow = score(cpu_runner(model), IDS[:70])
+    assert (score(cpu_runner(model), IDS[:70], [68, 69]) == narrow).all()
     assert_close(narrow, plain_logprobs(model.float(), IDS[:70]))
     assert (score(cpu_runner(model), IDS[:70]) == narrow).all()
 

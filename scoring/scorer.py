@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from anyio.from_thread import start_blocking_portal
@@ -27,7 +26,6 @@ from logprobe.contract import (
     RequestError,
     TextPrompt,
 )
-from logprobe.contract.jobs import Image
 from logprobe.contract.likelihood.candidates import Normalize, likelihood
 from logprobe.contract.likelihood.decisions import decide
 from logprobe.contract.likelihood.questions import Method
@@ -46,6 +44,7 @@ from logprobe.scoring.labels.classification import (
     prefix_caution,
 )
 from logprobe.scoring.measures import Measurer, Row, measure_rows, wait_for
+from logprobe.scoring.messages import chat_prompt
 from logprobe.scoring.perplexity import Perplexity, TextScore
 from logprobe.scoring.reports.divergence import Comparison
 from logprobe.scoring.reports.reviews import lopsided
@@ -57,7 +56,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _Context = str | Sequence[Mapping[str, Any]]
-_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -153,7 +151,7 @@ class Scorer:
             for caution in () if end else prefix_caution(texts):
                 warnings.warn(caution, stacklevel=2)
         elif bos is None:
-            prompt = _chat(context)
+            prompt = chat_prompt(context)
         else:
             raise RequestError("After messages, the chat template decides on the BOS.", param="bos")
         found = self._wait(
@@ -236,7 +234,7 @@ class Scorer:
         """
         self._check_open()
         given = [questions] if isinstance(questions, str | Question) else list(questions)
-        shown = (Message("user", input),) if isinstance(input, str) else _chat(input).messages
+        shown = (Message("user", input),) if isinstance(input, str) else chat_prompt(input).messages
         asked = list(map(to_ask, given))
         method = Method(calibrate=calibrate, list_options=list_options, orders=orders)
         found = self._wait(decide(self._backend, shown, asked, method))
@@ -433,35 +431,3 @@ def _classification(
     )
     measure = Classification.of(as_labels(labels), column=column, **settings)
     return measure.with_examples(solved, templates)
-
-
-def _chat(messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
-    if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
-        raise RequestError(
-            "The context must be a text, or a list of messages that each have just a 'content' "
-            f"and a 'role' among {', '.join(_ROLES)}.",
-            param="context",
-        )
-    return ChatPrompt(messages=tuple(_message(m["role"], m["content"]) for m in messages))
-
-
-def _is_message(value: object) -> bool:
-    keys = {"role", "content"}
-    return isinstance(value, Mapping) and value.keys() == keys and value["role"] in _ROLES
-
-
-def _message(role: str, content: object) -> Message:
-    parts = tuple(map(_part, content if isinstance(content, list | tuple) else [content]))
-    texts = [part for part in parts if isinstance(part, str)]
-    return Message(role, "\n".join(texts), parts=parts if len(texts) < len(parts) else ())
-
-
-def _part(part: object) -> str | Image:
-    if isinstance(part, str):
-        return part
-    if isinstance(part, bytes | Path):
-        return Image(part if isinstance(part, bytes) else part.read_bytes())
-    raise RequestError(
-        f"A message holds texts, and images as a Path or bytes, not a {type(part).__name__}.",
-        param="context",
-    )

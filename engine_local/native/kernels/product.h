@@ -5,10 +5,11 @@
 #include "functions.h"
 #include "program.h"
 
-// Rows are cut into blocks and inputs into stretches, so that a stretch of a block stays in the L2
-// cache while a group of panels passes it.
-#define BLOCK_BYTES (384 * 1024)
-#define STRETCH_CHUNKS 20
+// Rows are cut into blocks and inputs into stretches, so that a stretch of a block stays in the
+// cache while a group of panels passes it. AVX-512 reads rows so fast that it needs the L2 cache.
+// For narrower vectors the L3 cache keeps up, and longer stretches save on starting and ending tiles.
+#define BLOCK_BYTES ((LANES == 16 ? 384 : 1536) * 1024)
+#define STRETCH_CHUNKS (LANES == 16 ? 20 : 64)
 #define GROUP_PANELS 4
 #define MOST_BLOCK_ROWS 384
 

@@ -79,7 +79,7 @@ INLINE void float32_tile(const Tile *t, const int rows, const int type, const in
                 fetch_ahead(ahead, step);
             } else {
                 fetch_ahead(ahead, 64);
-                fetch_close(weights + 1024, step);
+                if (LANES == 16) fetch_close(weights + 1024, step);
                 fetch_close((const char *)soon, 8 * rows), soon += 2 * rows;
             }
             UNROLLED for (int odd = 0; odd < 2; odd++) {

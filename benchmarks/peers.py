@@ -5,9 +5,9 @@
         --llama-server "llama-server -m model-f32.gguf -np 16 ..." --chart speed.svg
 
 A machine's speed drifts, so the servers take turns at each workload, and a ratio is the median of
-the rounds' ratios. Every run has a `cache_salt` of its own, so that no cache answers. vLLM takes
-minutes to start, so it starts once, and is stopped in its tracks between its turns. The others
-start afresh for every round.
+the rounds' ratios. Going first can cost a few percent, so every other round reverses the order.
+Every run has a `cache_salt` of its own, so that no cache answers. vLLM takes minutes to start, so
+it starts once, and is paused between its turns. The others start afresh for every round.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import uuid
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, median
 
@@ -70,7 +71,7 @@ def serve_checkout(folder, *arguments):
             yield url
 
 
-def run_round(args, loads, vllm_turn, share_of_limit):
+def run_round(args, loads, vllm_turn, share_of_limit, order):
     """Yields each server's name, a workload's name and the result."""
     with ExitStack() as servers:
         options = args.model, "--dtype", args.dtype
@@ -86,7 +87,7 @@ def run_round(args, loads, vllm_turn, share_of_limit):
             turns = {server: nullcontext(url) for server, url in urls.items()}
             if vllm_turn:
                 turns[VLLM] = vllm_turn()
-            for server, turn in turns.items():
+            for server, turn in order(turns.items()):
                 if server == LLAMA and not name.startswith("generate"):
                     continue
                 with turn as url:
@@ -152,8 +153,8 @@ def main():
     loads = {name: workloads.WORKLOADS[name.split(",")[0]](encode) for name in args.workloads}
     share_of_limit = limit_meter(args.model, loads)
     with paused_peer(args.vllm) if args.vllm else nullcontext() as vllm_turn:
-        for _ in range(args.rounds):
-            for server, name, result in run_round(args, loads, vllm_turn, share_of_limit):
+        for order in islice(cycle([iter, reversed]), args.rounds):
+            for server, name, result in run_round(args, loads, vllm_turn, share_of_limit, order):
                 runs[server, name].append(result)
                 print(server, name, result, file=sys.stderr, flush=True)
     print_table(runs, args.workloads)

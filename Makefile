@@ -45,7 +45,7 @@ $(BIN)/python:
 	touch $@
 
 # These options shorten the compilation of llama.cpp.
-.venv/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+.venv/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/tools/lean_llama.cmake'
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[torch,llamacpp,embeddings,ray,tables,dev]'
 	touch $@ .venv/.serve .venv/.quick

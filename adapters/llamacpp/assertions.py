@@ -16,9 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, ParamSpec, TypeVar
 
-from llama_cpp import llama_cpp
-from llama_cpp._ctypes_extensions import load_shared_library
-
+from logprobe.adapters.llamacpp.ggml import function
 from logprobe.contract import LoadError
 
 _log = logging.getLogger("logprobe.llamacpp")
@@ -71,7 +69,4 @@ def _receive(message: bytes) -> None:
 
 
 _callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_receive)
-_ggml = llama_cpp._lib
-if not hasattr(_ggml, "ggml_set_abort_callback"):  # Windows does not search a library's imports
-    _ggml = load_shared_library("ggml-base", llama_cpp._base_path)
-_ggml.ggml_set_abort_callback(_callback)
+function("ggml_set_abort_callback", None, type(_callback))(_callback)

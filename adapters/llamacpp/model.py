@@ -12,6 +12,7 @@ import llama_cpp
 from logprobe.adapters.gguf_files import files_of
 from logprobe.adapters.llamacpp.assertions import surviving_assertions
 from logprobe.adapters.llamacpp.log import cause, collecting_errors
+from logprobe.adapters.llamacpp.screening import screen
 from logprobe.contract import LoadError
 from logprobe.engine_local.loading.model_files import reading
 
@@ -37,6 +38,8 @@ class Model:
     ) -> None:
         self.name = str(path)
         self.files = files_of(path)
+        for file in self.files:
+            screen(file.path)
         llama_cpp.llama_backend_init()
         options = llama_cpp.llama_model_default_params()
         options.n_gpu_layers = gpu_layers

@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import gguf
+import numpy as np
 import pytest
 
 from logprobe.adapters.llamacpp import loading
 from logprobe.adapters.llamacpp.model import Model
+from logprobe.adapters.llamacpp.tokenizer import GGUFTokenizer
 from logprobe.contract import LoadError
 from support.gguf_files import (
     TINY_CONFIG,
@@ -84,6 +86,31 @@ def test_a_file_on_which_llama_cpp_would_abort_is_refused(load, tmp_path, change
             writer.add_uint32(key, value)
     assert words in refusal(load, path, threads=2)
     assert load(tiny_gguf()).capabilities.runner == "llamacpp"
+
+
+@pytest.mark.parametrize("kind", ["I8", "I16", "I32", "I64", "F64", "Q8_1"])
+def test_a_matrix_of_a_type_that_llama_cpp_cannot_multiply_is_refused(load, tmp_path, kind):
+    weights, kind = tiny_weights(), gguf.GGMLQuantizationType[kind]
+    shape = gguf.quant_shape_to_byte_shape(weights.pop("lm_head.weight").shape, kind)
+    with writing(path := tmp_path / "bad.gguf", "llama") as writer:
+        add_tiny_vocabulary(writer)
+        add_llama(writer, TINY_CONFIG, weights)
+        writer.add_tensor("output.weight", np.ones(shape, np.uint8), raw_dtype=kind)
+    assert f"'output.weight' is of the type {kind.name.lower()}," in refusal(load, path)
+
+
+@pytest.mark.parametrize("missing", [None, b"\n", b"a"])
+def test_a_vocabulary_on_which_rwkvs_tokenizer_would_hang_is_refused(tmp_path, missing):
+    tokens = [b"<s>", *(bytes([byte]) for byte in range(256)), b"\n\n", b"ab"]
+    with writing(path := tmp_path / "rwkv.gguf", "llama") as writer:
+        writer.add_tokenizer_model("rwkv")
+        # As llama.cpp's converter spells them.
+        writer.add_token_list([repr(token)[2:-1] for token in tokens if token != missing])
+        add_llama(writer, TINY_CONFIG, tiny_weights(len(tokens) - bool(missing)))
+    if missing:
+        assert "marked as RWKV's" in refusal(Model, path, vocabulary_only=True)
+    else:
+        assert GGUFTokenizer(Model(path)).encode("aab\n\n") == [1 + ord("a"), 258, 257]
 
 
 def test_a_model_that_attends_both_ways_is_refused(load, tmp_path):

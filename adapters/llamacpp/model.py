@@ -18,6 +18,8 @@ from logprobe.engine_local.loading.model_files import reading
 
 _DAMAGE = ("failed to read", "file bounds", "end of file", "exceeds remaining")
 """What llama.cpp's reader says when a file ends too soon."""
+_LONGEST_WINDOW = 2**28
+"""llama.cpp reserves memory for a whole window at each step, and aborts if it gets none."""
 
 
 class Model:
@@ -82,6 +84,8 @@ class Model:
         """Some layer folds the past into a state, which cannot be cut back to a prefix."""
         self.window: int = llama_cpp.llama_model_n_swa(handle)
         """The sliding window of the layers that have one, or 0."""
+        if not 0 <= self.window <= _LONGEST_WINDOW:
+            raise LoadError(f"'{path}' is damaged: its sliding window is impossibly long.")
         weights = llama_cpp.llama_model_n_params(handle)
         self.float32: bool = llama_cpp.llama_model_size(handle) >= 4 * weights
         self.quantised: bool = llama_cpp.llama_model_size(handle) < 2 * weights

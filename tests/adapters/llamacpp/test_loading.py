@@ -1,6 +1,7 @@
 """Files and options, good and bad."""
 
 import logging
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from logprobe.adapters.llamacpp import loading
 from logprobe.adapters.llamacpp.model import Model
 from logprobe.adapters.llamacpp.tokenizer import GGUFTokenizer
 from logprobe.contract import LoadError
+from support.converted import converted
 from support.gguf_files import (
     TINY_CONFIG,
     add_llama,
@@ -111,6 +113,14 @@ def test_a_vocabulary_on_which_rwkvs_tokenizer_would_hang_is_refused(tmp_path, m
         assert "marked as RWKV's" in refusal(Model, path, vocabulary_only=True)
     else:
         assert GGUFTokenizer(Model(path)).encode("aab\n\n") == [1 + ord("a"), 258, 257]
+
+
+@pytest.mark.parametrize("window", [2**31 - 1, 2**32 - 1])
+def test_an_impossible_sliding_window_is_refused(load, tmp_path, window):
+    shutil.copy(converted("gpt_oss")[0], path := tmp_path / "bad.gguf")
+    field = gguf.GGUFReader(path, "r+").fields["gpt-oss.attention.sliding_window"]
+    field.parts[field.data[0]][0] = window
+    assert "sliding window is impossibly long" in refusal(load, path)
 
 
 def test_a_model_that_attends_both_ways_is_refused(load, tmp_path):

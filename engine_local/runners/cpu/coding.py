@@ -15,6 +15,7 @@ from logprobe.engine_local.models.codes import Codes
 from logprobe.engine_local.models.quantised import QuantisedWeight, StoredCodes, layout_of
 from logprobe.engine_local.models.weight import Weight
 from logprobe.engine_local.runners.cpu.declarations import address, constant, structure
+from logprobe.engine_local.runners.cpu.library import Library
 from logprobe.engine_local.runners.cpu.memory import Arena
 
 TYPES = {
@@ -42,9 +43,12 @@ def packed_layout(weight: Weight) -> Hashable:
     return layout_of(weight) if fits and block_fits else None
 
 
-def describe(matrix: Any, stored: StoredCodes, arena: Arena, lanes: int) -> None:
+def describe(matrix: Any, stored: StoredCodes, arena: Arena, library: Library) -> None:
     """Sets the fields of a C `Matrix` that say how it holds the rows of `stored`."""
-    codes, coding = stored.sample, matrix.coding
+    codes, coding, lanes = stored.sample, matrix.coding, library.lanes
+    if _has_small_levels(codes):
+        matrix.arithmetic = library.call("code_arithmetic")
+    by_integers = matrix.arithmetic == constant("BY_INTEGERS")
     coding.bits, coding.group_shift = codes.bits, _group(codes).bit_length() - 1
     coding.offsets_are_zeros = isinstance(codes.zeros, Tensor)
     coding.zero, coding.factor = 0 if coding.offsets_are_zeros else codes.zeros, 1
@@ -52,10 +56,10 @@ def describe(matrix: Any, stored: StoredCodes, arena: Arena, lanes: int) -> None
     if codes.codes.dtype == torch.float8_e4m3fn:
         kind, coding.factor = "FLOAT8", _FLOAT8_BIAS
     # AVX-512 looks up floats in one instruction. Narrower vectors are faster with bytes.
-    elif codes.levels and lanes < 16 and (factor := _factor_to_bytes(codes)):
-        kind, coding.small_factor = "BYTE_LEVELS", 2.0**-8
-        coding.levels = _kept((np.array(codes.levels) * factor + 128).astype(np.uint8), arena)
-        coding.zero, coding.factor = 128, 1 / factor
+    elif codes.levels and (by_integers or lanes < 16) and (factor := _factor_to_bytes(codes)):
+        kind, coding.small_factor, zero = "BYTE_LEVELS", 2.0**-8, 16 if by_integers else 128
+        coding.levels = _kept((np.array(codes.levels) * factor + zero).astype(np.uint8), arena)
+        coding.zero, coding.factor = zero, 1 / factor
     elif codes.levels:
         kind, coding.levels = "FLOAT_LEVELS", _kept(np.array(codes.levels, np.float32), arena)
     matrix.type = constant(kind)
@@ -88,6 +92,14 @@ def arrays(codes: Codes) -> dict[str, Any]:
 
 def as_bytes(tensor: Tensor) -> Any:
     return tensor.contiguous().view(torch.uint8).numpy()
+
+
+def _has_small_levels(codes: Codes) -> bool:
+    """Whether kernels/integers.h can multiply them: codes of up to 6 bits, or FP4."""
+    if not codes.levels:
+        return codes.bits <= 6
+    factor = _factor_to_bytes(codes)
+    return factor is not None and factor * max(map(abs, codes.levels)) < 16
 
 
 def _factor_to_bytes(codes: Codes) -> int | None:

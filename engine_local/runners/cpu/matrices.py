@@ -91,7 +91,7 @@ class Matrices:
         matrix = structure("Matrix", outputs=outputs, inputs=inputs, gated=gated)
         if all(map(coding.packed_layout, weights)):
             coded = cast(Sequence[QuantisedWeight], weights)
-            coding.describe(matrix, coded[0].stored, self._arena, self._library.lanes)
+            coding.describe(matrix, coded[0].stored, self._arena, self._library)
             ranges = [map(coding.arrays, w.codes(_rows_at_a_time(w))) for w in coded]
         else:
             dtype = self._type_for(weights)

@@ -183,16 +183,3 @@ static void unpacking_tile(const Matrix *m, const Tile *t, int64_t rows) {
         CODE_FUNCTIONS[m->type].tile(&s);
     }
 }
-
-static void row_times_coded_panels(const Matrix *m, const float *row, const char **panels,
-                                   vec (*sums)[2]) {
-    const int64_t chunks = parts(m->inputs, CHUNK), step = stripe_bytes(m);
-    Stripes s;
-    s.coding = &m->coding, s.row_step = CHUNK, s.sums = sums;
-    memset(sums, 0, CODED_PANELS_AT_ONCE * sizeof *sums);
-    for (int64_t chunk = 0, start = 0; chunk < chunks; chunk += STRIPE_CHUNKS, start += step) {
-        for (int k = 0; k < CODED_PANELS_AT_ONCE; k++) open_stripe(&s, k, panels[k] + start);
-        s.chunks = least(chunks - chunk, STRIPE_CHUNKS), s.rows = row + chunk * CHUNK;
-        CODE_FUNCTIONS[m->type].row(&s);
-    }
-}

@@ -70,7 +70,7 @@ static void multiply_by_expert(Product p, const Matrix *matrices, const int64_t 
         count += cut_blocks(matrices + e, starts[e], starts[e + 1] - starts[e], blocks + count);
     }
     p.blocks = blocks;
-    multiply_blocks(&p, count);
+    multiply_blocks(p, count);
 }
 
 static void multiply_with_change(const Experts *s, Batch *batch, Product p, const Matrix *matrices,

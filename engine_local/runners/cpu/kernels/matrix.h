@@ -3,7 +3,7 @@
 // A matrix is cut into panels of PAIR outputs, each stored input by input, so that a thread reads
 // its weights as one stream. In bfloat16 an output's two neighbouring inputs share a word, as the
 // processors' own bfloat16 instructions want. Zeros fill the last panel and the last chunk.
-// codes.h describes the panels of a quantised matrix.
+// codes.h and integers.h describe the panels of a quantised matrix.
 #pragma once
 
 #include "pool.h"
@@ -67,6 +67,15 @@ INLINE const char *weights_at(const Matrix *m, int64_t panel, int64_t chunk) {
 
 // codes.h loads words from up to three bytes further on, so a word follows the last panel of codes.
 int64_t matrix_bytes(const Matrix *m) { return panel_count(m) * panel_bytes(m) + 4 * is_coded(m); }
+
+// The activations of a row that the columns from `first` on multiply, and zeros past the last.
+INLINE vec load_inputs(const Matrix *m, const float *row, int64_t first) {
+    vec some = load_some(row + first, m->inputs - first, 0);
+    for (int64_t lane = 0; m->order && lane < least(LANES, m->inputs - first); lane++) {
+        some[lane] = row[m->order[first + lane]];
+    }
+    return some;
+}
 
 // The weights of one input for half of a panel. `weights` is at an even input, and `odd` is 0 or 1.
 INLINE vec load_weights(const char *weights, const int odd, const int half, const int type) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codes.h"
+#include "integers.h"
 
 // Some rows, which become the outputs from `first` on. `half` is 1 for the values of a gated matrix.
 typedef struct {
@@ -53,6 +54,18 @@ INLINE void pack_chunk(uint32_t *words, const uint8_t *codes, const int type) {
     }
 }
 
+INLINE void pack_planes(uint32_t *words, const uint8_t *codes, const int bits) {
+    uint32_t planes[8] = {0};
+    UNROLLED for (int quad = 0; quad < CHUNK / 4; quad++) {
+        const uint32_t four = ((const uint32_t *)codes)[quad];
+        EACH_PLANE(bits, {
+            const uint32_t own = four >> below & 0x01010101u * ((1 << width) - 1);
+            planes[below + quad * width / 8] |= own << quad * width % 8;
+        })
+    }
+    UNROLLED for (int w = 0; w < bits; w++) words[w * PAIR] = planes[w];
+}
+
 static void pack_codes(const Packing *p, char *panel, int64_t index, int64_t column, int64_t start) {
     const Matrix *m = p->matrix;
     const Coding *c = &m->coding;
@@ -66,7 +79,11 @@ static void pack_codes(const Packing *p, char *panel, int64_t index, int64_t col
     uint32_t *words = (uint32_t *)(stripe + c->codes_start) + column;
     for (int64_t i = start; i < least(padded, start + STRIPE); i += CHUNK, words += c->bits * PAIR) {
         const uint8_t *codes = (const uint8_t *)p->rows + index * padded + i;
-#define PACK(type) case type: pack_chunk(words, codes, type); break;
+#define PACK(type)                                                        \
+    case type:                                                            \
+        if (by_integers(m)) pack_planes(words, codes, code_bits(type));   \
+        else pack_chunk(words, codes, type);                              \
+        break;
         switch (m->type) { EACH_CODE_TYPE(PACK) }
 #undef PACK
     }
@@ -99,6 +116,16 @@ void pack_rows(int64_t threads, const Packing *p) {
 static void read_row(const Matrix *m, int64_t output, int64_t first, int64_t count, float to[STRIPE]) {
     const char *weights = weights_at(m, output / PAIR, first / CHUNK);
     const int half = output % PAIR / LANES, lane = output % LANES;
+    if (by_integers(m)) {
+        _Alignas(64) Levels stripe;
+        unpack_stripe(m, weights, parts(count, CHUNK), &stripe);
+        for (int64_t i = 0; i < count; i++) {
+            const Run *run = &stripe.runs[i / PIECE & -pieces_in_run(m)];
+            const int level = stripe.levels[i / 4][half][lane] >> i % 4 * 8 & 255;
+            to[i] = fmaf(level - middle_level(m), run->scale[half][lane], run->middle_weight[half][lane]);
+        }
+        return;
+    }
     if (is_coded(m)) {
         static const float no_rows[UNPACKING_ROWS * CHUNK];
         vec unpacked[STRIPE][2], sums[UNPACKING_ROWS][2];

@@ -35,6 +35,7 @@ static struct {
     int64_t count, loop;
     _Atomic int threads, sleepers;
     int helpers;
+    float *shared_workspace;  // which one loop fills, and the next reads
     unsigned callers_rounding;
     pthread_mutex_t turn, bed;
     pthread_cond_t alarm;
@@ -68,7 +69,8 @@ static void forget_helpers(void) {
 int64_t start_pool(void) {
     if (!caller.workspace) pthread_atfork(NULL, NULL, forget_helpers);
     if (!caller.workspace) caller.workspace = new_workspace();
-    return caller.workspace != NULL;
+    if (!pool.shared_workspace) pool.shared_workspace = new_workspace();
+    return caller.workspace && pool.shared_workspace;
 }
 
 // Every thread must round alike. Results too small to be normal become zero, since x86 takes a

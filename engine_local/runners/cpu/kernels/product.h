@@ -1,9 +1,10 @@
-// Rows of activations times a matrix, with what follows: bias, activation and residual.
+// Rows of activations times a matrix: how the work is cut into tiles, and shared among threads.
 #pragma once
 
 #include "bfloat16.h"
 #include "codes.h"
-#include "functions.h"
+#include "integers.h"
+#include "operands.h"
 #include "program.h"
 
 // Rows are cut into blocks and inputs into stretches, so that a stretch of a block stays in the
@@ -16,41 +17,27 @@
 
 // What a product keeps in a thread's workspace.
 typedef struct {
-    vec widened[STRETCH_CHUNKS * CHUNK][2];
+    union {
+        vec widened[STRETCH_CHUNKS * CHUNK][2];
+        Levels levels;
+    };
     vec sums[GROUP_PANELS][MOST_BLOCK_ROWS][2];
     _Alignas(64) char rows[];
 } ProductSpace;
 
-// Rows that one matrix multiplies.
-typedef struct {
-    const Matrix *matrix;
-    int64_t first, count;
-} Block;
-
-// The blocks' matrices all have one shape.
-typedef struct {
-    const Block *blocks;
-    const float *source;
-    float *target;
-    int64_t source_stride, target_stride;
-    const int64_t *gathers;   // if set, row i comes from row gathers[i] / share of the source
-    const int64_t *scatters;  // if set, row i goes to row scatters[i] of the target
-    int64_t share, adds;
-    Activation activation;
-    int64_t group;  // how many panels make an item
-} Product;
-
 INLINE int64_t most_tile_rows(const Matrix *m) {
+    if (by_integers(m)) return INTEGER_ROWS;
     return m->arithmetic == BY_TILE_REGISTERS ? 2 * REGISTER_ROWS : TILE_ROWS;
 }
 
 INLINE int64_t gathered_row_bytes(const Matrix *m) {
-    return round_up(m->inputs, CHUNK) * (m->arithmetic == IN_FLOAT32 ? 4 : 2);
+    return round_up(m->inputs, CHUNK) * (rounds_to_bfloat16(m) ? 2 : 4);
 }
 
 INLINE int64_t stretch_chunks(const Matrix *m) {
     const int64_t chunks = parts(m->inputs, CHUNK);
-    if (m->arithmetic != IN_FLOAT32) return chunks;
+    if (rounds_to_bfloat16(m)) return chunks;
+    if (by_integers(m)) return least(chunks, STRIPE_CHUNKS);
     const int64_t unit = is_coded(m) ? STRIPE_CHUNKS : 1;
     return least(chunks, round_up(parts(chunks, parts(chunks, STRETCH_CHUNKS / unit * unit)), unit));
 }
@@ -63,7 +50,7 @@ static int64_t most_block_rows(const Matrix *m) {
 }
 
 INLINE int has_many_tiles(const Block *block) {
-    return block->matrix->arithmetic == IN_FLOAT32 && parts(block->count, TILE_ROWS) >= LEAST_OF_MANY;
+    return !rounds_to_bfloat16(block->matrix) && parts(block->count, TILE_ROWS) >= LEAST_OF_MANY;
 }
 
 // Cuts rows into even blocks, and gives their number.
@@ -76,48 +63,23 @@ static int64_t cut_blocks(const Matrix *m, int64_t first, int64_t rows, Block *b
     return count;
 }
 
-// Copies a tile's rows into the order that it reads them in.
-static void gather_tile(const Product *p, const Matrix *m, int64_t first, int64_t rows, void *to) {
-    const int64_t inputs = m->inputs, padded = round_up(inputs, CHUNK),
-                  rounds = m->arithmetic != IN_FLOAT32;
-    for (int64_t r = 0; r < rows; r++) {
-        const int64_t row = p->gathers ? quotient(p->gathers[first + r], p->share) : first + r;
-        const float *from = p->source + row * p->source_stride;
-        for (int64_t i = 0; i < padded; i += LANES) {
-            const int64_t place = (i & -CHUNK) * rows + r * CHUNK + (i & (CHUNK - 1));
-            vec some = load_some(from + i, inputs - i, 0);
-            for (int64_t lane = 0; m->order && lane < least(LANES, inputs - i); lane++) {
-                some[lane] = from[m->order[i + lane]];
-            }
-            if (rounds) store_bfloat16((uint16_t *)to + place, some);
-            else store((float *)to + place, some);
-        }
-    }
-}
-
-INLINE float *target_of(const Product *p, int64_t row) {
-    return p->target + (p->scatters ? p->scatters[row] : row) * p->target_stride;
-}
-
-static void finish_tile(const Product *product, const Matrix *m, int64_t panel, int64_t first,
-                        int64_t rows, vec (*sums)[2]) {
-    const Product p = *product;  // a copy, which the stores below cannot be thought to change
-    const int64_t column = panel * outputs_per_panel(m), room = m->outputs - column;
-    const int64_t gated = m->gated;
-    const float *bias = m->bias ? m->bias + panel * PAIR : NULL;
-    for (int64_t r = 0; r < rows; r++) {
-        float *to = target_of(&p, first + r) + column;
-        vec low = sums[r][0], high = sums[r][1];
-        if (bias) low += load(bias), high += load(bias + LANES);
-        if (gated) {
-            store_some(to, room, activate_gated(&p.activation, low, high));
-            continue;
-        }
-        if (p.activation.kind != IDENTITY) {
-            low = activate(&p.activation, low), high = activate(&p.activation, high);
-        }
-        if (p.adds) low += load_some(to, room, 0), high += load_some(to + LANES, room - LANES, 0);
-        store_some(to, room, low), store_some(to + LANES, room - LANES, high);
+// As `multiply_stretch`, for one stripe.
+static void multiply_stripe_by_integers(const Product *p, const Block *block, ProductSpace *space,
+                                        int64_t panel, int64_t chunk, int64_t chunks, const char *ahead) {
+    const Matrix *m = block->matrix;
+    const int ends = (chunk + chunks) * CHUNK >= m->inputs;
+    const int64_t row_bytes = gathered_row_bytes(m), tiles = parts(block->count, INTEGER_ROWS);
+    Tile tile = {.weights = (const char *)&space->levels, .chunks = chunks, .continues = chunk > 0,
+                 .ahead = ahead, .pace = parts(bytes_before(m, chunks), tiles * chunks * CHUNK / 2)};
+    unpack_stripe(m, weights_at(m, panel, chunk), chunks, &space->levels);
+    for (int64_t done = 0; done < block->count; done += INTEGER_ROWS) {
+        const int64_t rows = least(INTEGER_ROWS, block->count - done), first = block->first + done;
+        if (ends) fetch_targets(p, m, panel, first, rows);
+        tile.rows = block->rounded + done * row_bytes + chunk * rows * CHUNK * sizeof(float);
+        tile.sums = space->sums[panel % GROUP_PANELS] + done;
+        INTEGER_TILES[rows - 1](m, &tile);
+        if (ends) finish_tile(p, m, panel, first, rows, tile.sums);
+        tile.ahead += tile.pace * chunks * CHUNK / 2;
     }
 }
 
@@ -125,8 +87,9 @@ static void finish_tile(const Product *product, const Matrix *m, int64_t panel, 
 static void multiply_stretch(const Product *p, const Block *block, ProductSpace *space, int gathers,
                              int64_t panel, int64_t chunk, int64_t chunks, const char *ahead) {
     const Matrix *m = block->matrix;
+    if (by_integers(m)) return multiply_stripe_by_integers(p, block, space, panel, chunk, chunks, ahead);
     const int many = has_many_tiles(block), ends = (chunk + chunks) * CHUNK >= m->inputs;
-    const int64_t row_bytes = gathered_row_bytes(m), column = panel * outputs_per_panel(m);
+    const int64_t row_bytes = gathered_row_bytes(m);
     // Where the tiles share widened weights, the first one widens them, and has this many rows.
     const int64_t widening = is_coded(m) ? least(block->count, UNPACKING_ROWS) : many * TILE_ROWS;
     int64_t tiles = (widening > 0) + parts(block->count - widening, most_tile_rows(m)), type = m->type;
@@ -140,11 +103,7 @@ static void multiply_stretch(const Product *p, const Block *block, ProductSpace 
         const int64_t first = block->first + done;
         char *own = space->rows + done * row_bytes;
         if (gathers) gather_tile(p, m, first, rows, own);
-        for (int64_t r = 0; ends && r < rows; r++) {
-            const float *target = target_of(p, first + r) + column;
-            __builtin_prefetch(target, 1, 2),
-                __builtin_prefetch(target + outputs_per_panel(m) - 1, 1, 2);
-        }
+        if (ends) fetch_targets(p, m, panel, first, rows);
         tile.rows = own + chunk * rows * CHUNK * sizeof(float);
         tile.sums = chunk || !ends ? space->sums[panel % GROUP_PANELS] + done : space->sums[0];
         if (is_coded(m) && !done) unpacking_tile(m, &tile, rows);
@@ -193,12 +152,26 @@ static void multiply_group(const void *context, int64_t item, Worker *worker) {
 
 INLINE int64_t panels_at_once(const Matrix *m) { return is_coded(m) ? CODED_PANELS_AT_ONCE : PANELS_AT_ONCE; }
 
+static void row_times_coded_panels(const Matrix *m, const float *row, const char **panels,
+                                   vec (*sums)[2]) {
+    const int64_t chunks = parts(m->inputs, CHUNK), step = stripe_bytes(m);
+    Stripes s;
+    s.coding = &m->coding, s.row_step = CHUNK, s.sums = sums;
+    memset(sums, 0, CODED_PANELS_AT_ONCE * sizeof *sums);
+    for (int64_t chunk = 0, start = 0; chunk < chunks; chunk += STRIPE_CHUNKS, start += step) {
+        for (int k = 0; k < CODED_PANELS_AT_ONCE; k++) open_stripe(&s, k, panels[k] + start);
+        s.chunks = least(chunks - chunk, STRIPE_CHUNKS), s.rows = row + chunk * CHUNK;
+        if (by_integers(m)) row_by_integers(m, &s);
+        else CODE_FUNCTIONS[m->type].row(&s);
+    }
+}
+
 static void multiply_one_row(const Product *p, const Block *block, ProductSpace *space, int gathers,
                              int64_t first, int64_t apart) {
     const Matrix *m = block->matrix;
     const int64_t count = panel_count(m), chunks = parts(m->inputs, CHUNK);
-    float *row = (float *)space->rows;
-    if (gathers) gather_tile(p, m, block->first, 1, row);
+    float *row = (float *)(by_integers(m) ? block->rounded : space->rows);
+    if (gathers && !by_integers(m)) gather_tile(p, m, block->first, 1, row);
 
     const char *panels[PANELS_AT_ONCE];
     for (int64_t k = 0, panel = first; k < PANELS_AT_ONCE; k++, panel += apart) {
@@ -244,13 +217,13 @@ static void multiply_apart(const void *context, int64_t item, Worker *worker) {
 static int suit_panels_apart(const Block *blocks, int64_t count) {
     for (const Block *block = blocks; block < blocks + count; block++) {
         const Matrix *m = block->matrix;
-        if (is_coded(m) != is_coded(blocks->matrix) || m->arithmetic != IN_FLOAT32) return 0;
+        if (is_coded(m) != is_coded(blocks->matrix) || rounds_to_bfloat16(m)) return 0;
         if (is_coded(m) ? has_many_tiles(block) : block->count > 1) return 0;
     }
     return 1;
 }
 
-static void multiply_blocks(Product *p, int64_t count) {
+static void share_out_blocks(Product *p, int64_t count) {
     const Matrix *m = p->blocks->matrix;
     const int64_t panels = panel_count(m), fair = count * panels / (4 * pool.threads);
     if (suit_panels_apart(p->blocks, count)) {
@@ -262,10 +235,38 @@ static void multiply_blocks(Product *p, int64_t count) {
     in_parallel(count * parts(panels, p->group), multiply_group, p);
 }
 
+// The items are the blocks' rows, which follow one another.
+static void round_block_row(const void *context, int64_t item, Worker *worker) {
+    const Product *p = context;
+    const Block *block = p->blocks;
+    while (item >= block->count) item -= block++->count;
+    if (!by_integers(block->matrix)) return;
+    const int64_t done = item / INTEGER_ROWS * INTEGER_ROWS;
+    Piece *tile = (Piece *)(block->rounded + done * gathered_row_bytes(block->matrix));
+    round_row(block->matrix, source_of(p, block->first + item), tile + item - done,
+              least(INTEGER_ROWS, block->count - done));
+}
+
+// Rows that become integers are rounded once for all threads, as many blocks at a time as fit.
+static void multiply_blocks(Product p, int64_t count) {
+    for (int64_t taken; count; p.blocks += taken, count -= taken) {
+        int64_t used = 0, rows = 0;
+        for (taken = 0; taken < count; rows += p.blocks[taken++].count) {
+            Block *block = p.blocks + taken;
+            if (!by_integers(block->matrix)) continue;
+            block->rounded = (char *)pool.shared_workspace + used;
+            used += block->count * gathered_row_bytes(block->matrix);
+            if (used > WORKSPACE_BYTES) break;
+        }
+        if (used) in_parallel(rows, round_block_row, &p);
+        share_out_blocks(&p, taken);
+    }
+}
+
 static void multiply_rows(Product p, const Matrix *m, int64_t rows) {
     Block blocks[parts(rows, most_block_rows(m))];
     p.blocks = blocks;
-    multiply_blocks(&p, cut_blocks(m, 0, rows, blocks));
+    multiply_blocks(p, cut_blocks(m, 0, rows, blocks));
 }
 
 typedef struct {

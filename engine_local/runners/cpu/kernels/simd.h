@@ -18,14 +18,17 @@
 #define LANES 16
 #define FIRST_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define SECOND_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define MIDDLES_SWAPPED 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15
 #elif defined(__AVX__)
 #define LANES 8
 #define FIRST_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define SECOND_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define MIDDLES_SWAPPED 0, 2, 1, 3, 4, 6, 5, 7
 #else
 #define LANES 4
 #define FIRST_HALVES 0, 4, 1, 5
 #define SECOND_HALVES 2, 6, 3, 7
+#define MIDDLES_SWAPPED 0, 2, 1, 3
 #endif
 
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -59,6 +62,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint16_t half_vec __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint8_t byte_vec __attribute__((vector_size(LANES), aligned(1)));
 
 int64_t lanes(void) { return LANES; }
 
@@ -197,14 +201,16 @@ INLINE uvec load_bytes(const void *from) {
     memcpy(&four, from, sizeof four);
     return (uvec)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(four)))));
 #else
-    typedef uint8_t byte_vec __attribute__((vector_size(LANES), aligned(1)));
     return __builtin_convertvector(*(const byte_vec *)from, uvec);
 #endif
 }
 
 // For each byte of `indices`, that entry of a table of 16 bytes.
 INLINE uvec look_up_bytes(const uint8_t *table, uvec indices) {
-#if defined(__AVX2__) && LANES == 8
+#if defined(__AVX512BW__)
+    const __m512i four_times = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (uvec)_mm512_shuffle_epi8(four_times, (__m512i)indices);
+#elif defined(__AVX2__) && LANES == 8
     const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (uvec)_mm256_shuffle_epi8(twice, (__m256i)indices);
 #elif defined(__aarch64__)

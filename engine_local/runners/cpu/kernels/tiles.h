@@ -10,8 +10,10 @@
 #define TILE_ROWS (REGISTERS * 3 / 8)
 #define PAGE 4096
 
-// How a matrix is multiplied. The last two round the activations to bfloat16: see bfloat16.h.
-enum { IN_FLOAT32, BY_PAIRS, BY_TILE_REGISTERS };
+// How a matrix is multiplied. integers.h has the second way, and bfloat16.h the last two.
+enum { IN_FLOAT32, BY_INTEGERS, BY_PAIRS, BY_TILE_REGISTERS };
+
+INLINE int rounds_to_bfloat16(const Matrix *m) { return m->arithmetic >= BY_PAIRS; }
 
 typedef struct {
     const void *rows;

@@ -1,7 +1,5 @@
 """--dtype bfloat16 on the processor's own instructions, or on plain C in their place."""
 
-import platform
-
 import numpy as np
 import pytest
 import torch
@@ -12,11 +10,9 @@ from logprobe.engine_local.runners.cpu.declarations import constant, structure
 from logprobe.engine_local.runners.cpu.library import load_library
 from logprobe.engine_local.runners.cpu.matrices import Matrices
 from logprobe.engine_local.runners.cpu.memory import Arena
-from support.cpu_kernels import cpu_runner, score
+from support.cpu_kernels import NATIVE, cpu_runner, score
 from support.families import FAMILIES
 from support.models import VOCAB, plain_logprobs
-
-NATIVE = "-march=native" if platform.machine() == "x86_64" else ""
 
 
 @pytest.fixture(params=["BY_PAIRS", "BY_TILE_REGISTERS"], autouse=True)

@@ -1,4 +1,4 @@
-"""Quantised matrices give the bits of the float32 matrices that they unpack to."""
+"""Quantised matrices give the products of the float32 matrices that they unpack to."""
 
 import ctypes
 import dataclasses
@@ -10,47 +10,25 @@ import torch
 
 from logprobe.engine_local.core.budget import Budget
 from logprobe.engine_local.core.runner import UnfitError
-from logprobe.engine_local.models.ops import Linear
 from logprobe.engine_local.models.read import read_model
 from logprobe.engine_local.models.weight import Weight
-from logprobe.engine_local.runners.cpu.declarations import structure
-from logprobe.engine_local.runners.cpu.library import load_library
-from logprobe.engine_local.runners.cpu.matrices import Matrices
 from logprobe.engine_local.runners.cpu.memory import Arena, reserve
 from logprobe.engine_local.runners.cpu.runner import CpuRunner
 from support.codes import LAYOUTS, by_definition, quantise, random_codes, weight_of
-from support.cpu_kernels import score
+from support.cpu_kernels import Product, activations, score
 from support.families import FAMILIES, tiny_family
 from support.models import VOCAB, plain_logprobs
 
 IDS = np.random.default_rng(0).integers(3, VOCAB, 90).tolist()
 
 
-class Product:
-    def __init__(self, weight, dtype=torch.float32):
-        self._library = load_library()
-        self._matrices = Matrices(self._library, Arena(), 2, dtype)
-        self.matrix = self._matrices.matrix(Linear(weight))
-        self.bits = 8 * self._library.call("matrix_bytes", self.matrix) / np.prod(weight.shape)
-
-    def __call__(self, rows, threads=1):
-        result = np.full((len(rows), self.matrix.outputs), np.nan, np.float32)
-        arguments = structure("Activation"), rows, np.arange(len(rows)), len(rows), result
-        self._library.call("project_picked", threads, self.matrix, *arguments)
-        return result
-
-
-def activations(inputs, count=60):
-    return np.random.default_rng(1).standard_normal((count, inputs), np.float32)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_product_has_the_bits_of_the_unpacked_matrix_in_any_batch(target, layout):
+def test_a_product_is_that_of_the_unpacked_matrix_in_any_batch(target, layout):
     for outputs, inputs in [(37, 72), (101, 2348)]:
         codes, rows = random_codes(layout, outputs, inputs), activations(inputs)
         weights, packed = by_definition(codes), Product(weight_of(codes))
         whole = packed(rows)
-        if target != "sse2":  # which has no fused multiply-add
+        if target != "sse2" and not packed.by_integers:  # SSE2 has no fused multiply-add
             assert (whole == Product(Weight.of(weights))(rows)).all()
         np.testing.assert_allclose(whole, rows @ weights.double().numpy().T, atol=1e-4)
         assert packed.matrix.coding.bits == codes.bits
@@ -111,14 +89,16 @@ def test_groups_that_do_not_divide_a_stripe(group, stays_packed):
     codes, rows = random_codes(LAYOUTS["gptq"] | {"group": group}, 9, 1000), activations(1000)
     packed = Product(weight_of(codes))
     assert bool(packed.matrix.coding.bits) == stays_packed
-    assert (packed(rows) == Product(Weight.of(by_definition(codes)))(rows)).all()
+    np.testing.assert_allclose(
+        packed(rows), rows @ by_definition(codes).double().numpy().T, atol=1e-4
+    )
 
 
 def test_columns_in_another_order(target):
     codes, rows = random_codes("gptq", 40, 300), activations(300)
     order = torch.randperm(300, generator=torch.Generator().manual_seed(0))
     packed = Product(weight_of(codes, order))
-    expected = Product(Weight.of(by_definition(codes)))(np.ascontiguousarray(rows[:, order]))
+    expected = Product(weight_of(codes))(np.ascontiguousarray(rows[:, order]))
     assert (packed(rows) == expected).all() and (packed(rows[:1]) == expected[:1]).all()
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,14 @@ import pytest
 # Triton reads this when it is first imported.
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Loading a model runs the garbage collector, which would take most of a test's time over all
+    that has been imported so far. So each file hides what is already alive from the collector."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -58,12 +58,15 @@ def _fault_in_tensors(header: int) -> str | None:
         name, kind = _tensor_name(header, index), _type_name(_tensor_type(header, index))
         if kind in _NOT_WEIGHTS and not name.endswith(_INDEX_TABLES):
             shown = name.decode(errors="replace")
-            return f"its tensor {shown!r} is of the type {kind.decode()}, which holds no weights"
+            return f"llama.cpp cannot multiply its tensor {shown!r}, of the type {kind.decode()}"
     return None
 
 
 def _fault_in_vocabulary(header: int) -> str | None:
-    """RWKV's tokenizer loops for ever at a byte that starts a token but is none itself."""
+    """RWKV's tokenizer loops for ever at a byte that starts a token but is none itself.
+
+    So each of the 256 bytes must be a token, as it is in RWKV's own vocabulary.
+    """
     kind, tokens = (_find_key(header, b"tokenizer.ggml." + key) for key in (b"model", b"tokens"))
     if min(kind, tokens) < 0 or _value_type(header, kind) != _STRING:
         return None

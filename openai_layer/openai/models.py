@@ -64,7 +64,7 @@ class ModelCard(Reply):
     runner_note: str | None
     """Why a faster runner was passed over."""
     weight_format: str | None
-    """The format of quantised weights that run as they are stored. Activations are not rounded."""
+    """The format of quantised weights that run as they are stored, with float32's precision."""
     commit: str | None
     """The commit that was loaded, of a model or an adapter from the Hugging Face Hub."""
     base_commit: str | None

@@ -30,6 +30,8 @@ TYPES = {
 _CHUNK, _STRIPE, _LEAST_GROUP = 32, 256, 16
 _FLOAT8_BIAS = 2.0**120
 """What the kernels leave out when they read a weight in float8, and its scale makes up for."""
+_MIDDLE_LEVEL = 16
+"""kernels/pieces.h takes a table of levels below twice this, in which this one stands for 0."""
 _NUMBERS = ("scales", "offsets", "block_scales", "block_offsets")
 
 
@@ -55,9 +57,9 @@ def describe(matrix: Any, stored: StoredCodes, arena: Arena, library: Library) -
     kind, coding.small_factor = f"CODES_{codes.bits}", 2.0**-codes.bits
     if codes.codes.dtype == torch.float8_e4m3fn:
         kind, coding.factor = "FLOAT8", _FLOAT8_BIAS
-    # AVX-512 looks up floats in one instruction. Narrower vectors are faster with bytes.
+    # AVX-512 looks up floats in one instruction. Narrower vectors, and integers, want bytes.
     elif codes.levels and (by_integers or lanes < 16) and (factor := _factor_to_bytes(codes)):
-        kind, coding.small_factor, zero = "BYTE_LEVELS", 2.0**-8, 16 if by_integers else 128
+        kind, coding.small_factor, zero = "BYTE_LEVELS", 2.0**-8, _MIDDLE_LEVEL if by_integers else 128
         coding.levels = _kept((np.array(codes.levels) * factor + zero).astype(np.uint8), arena)
         coding.zero, coding.factor = zero, 1 / factor
     elif codes.levels:
@@ -99,7 +101,7 @@ def _has_small_levels(codes: Codes) -> bool:
     if not codes.levels:
         return codes.bits <= 6
     factor = _factor_to_bytes(codes)
-    return factor is not None and factor * max(map(abs, codes.levels)) < 16
+    return factor is not None and factor * max(map(abs, codes.levels)) < _MIDDLE_LEVEL
 
 
 def _factor_to_bytes(codes: Codes) -> int | None:

@@ -98,7 +98,7 @@ def test_a_matrix_of_a_type_that_llama_cpp_cannot_multiply_is_refused(load, tmp_
         add_tiny_vocabulary(writer)
         add_llama(writer, TINY_CONFIG, weights)
         writer.add_tensor("output.weight", np.ones(shape, np.uint8), raw_dtype=kind)
-    assert f"'output.weight' is of the type {kind.name.lower()}," in refusal(load, path)
+    assert f"'output.weight', of the type {kind.name.lower()}." in refusal(load, path)
 
 
 @pytest.mark.parametrize("missing", [None, b"\n", b"a"])

@@ -1,7 +1,9 @@
 // Tiles that multiply codes of up to 6 bits as integers, for AMD's processors with AVX512-VNNI.
 //
-// pieces.h turns the activations into integers. Integer sums are exact in any order, and only a
-// run's total is rounded to float32. So one row and many give the same bits by different means.
+// A weight is level * scale + offset, where its level is its code or an entry of a table. pieces.h
+// turns each run of activations into integers, with a high and a low part. Integer sums are exact
+// in any order, and only a run's total is rounded to float32. So one row and many give the same
+// bits by different means.
 //
 // One instruction multiplies four lows by their levels, and another two highs by 256 times theirs.
 // These processors add on other units than they multiply on, so a tile pairs the highs, by
@@ -9,8 +11,8 @@
 //
 //     x1 * w1 + x2 * w2 = (x1 + w2) * (x2 + w1) - x1 * x2 - w1 * w2
 //
-// The last two terms are known for each row and for each output, and a sum starts from them. It
-// may wrap around on the way.
+// Here x is a high and w is 256 times a level. The last two terms are known for each row and for
+// each output, and a sum starts from them. It may wrap around on the way.
 //
 // A chunk's codes lie in planes of 4, 2 and 1 of their bits. A byte of a plane has those bits of
 // every fourth input, so that a shift and a mask give four neighbouring inputs, a byte for each.
@@ -55,12 +57,12 @@ INLINE int by_integers(const Matrix *m) { return HAS_INTEGERS && m->arithmetic =
 typedef struct {
     uvec pairs[2];  // the sum of w1 * w2
     vec scale[2], middle_weight[2];
-} Run;
+} RunWeights;
 
 // One stripe of a panel, unpacked.
 typedef struct {
     uvec levels[STRIPE / 4][2];
-    Run runs[STRIPE / PIECE];  // by the first piece of each
+    RunWeights runs[STRIPE / PIECE];  // by the first piece of each
 } Levels;
 
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
@@ -133,6 +135,27 @@ INLINE uvec four_levels(const Coding *c, const uvec *words, const int quad, cons
     return type == BYTE_LEVELS ? look_up_bytes(c->levels, codes) : codes;
 }
 
+// The weights of input `i` of a stripe, for half a panel. It is slow, since no type is a constant.
+static vec weights_of_input(const Matrix *m, const char *stripe, const Groups groups, int64_t i, int half) {
+    const uvec *words = (const uvec *)(stripe + m->coding.codes_start) + i / CHUNK * 2 * m->coding.bits;
+    const uvec levels = four_levels(&m->coding, words + half, i % CHUNK / 4, m->type) >> i % 4 * 8 & 255;
+    const Group *group = &groups[i >> m->coding.group_shift];
+    return multiply_add(as_floats(levels), group->scale[half], group->offset[half]);
+}
+
+static void add_outliers(const Matrix *m, int64_t panel, const Outliers *outliers, vec totals[2]) {
+    for (int32_t n = 0; n < outliers->count; n++) {
+        const int64_t column = outliers->columns[n];
+        const char *stripe = weights_at(m, panel, column / STRIPE * STRIPE_CHUNKS);
+        _Alignas(64) Groups groups;
+        read_groups(&m->coding, stripe, groups);
+        for (int half = 0; half < 2; half++) {
+            const vec weights = weights_of_input(m, stripe, groups, column % STRIPE, half);
+            totals[half] = multiply_add(splat(outliers->values[n]), weights, totals[half]);
+        }
+    }
+}
+
 INLINE void unpack_levels(const Matrix *m, const char *stripe, int64_t chunks, Levels *to, const int type) {
     const uvec *words = (const uvec *)(stripe + m->coding.codes_start);
     const int pieces = pieces_in_run(m);
@@ -165,8 +188,8 @@ static void unpack_stripe(const Matrix *m, const char *stripe, int64_t chunks, L
     BY_INTEGER_TYPE(m->type, unpack_levels(m, stripe, chunks, to, type))
 }
 
-INLINE void add_runs(vec (*totals)[2], uvec (*sums)[2], const Piece *first, const Run run, const int rows,
-                     const int centred) {
+INLINE void add_run_to_rows(vec (*totals)[2], uvec (*sums)[2], const Piece *first, const RunWeights run,
+                            const int rows, const int centred) {
     UNROLLED for (int r = 0; r < rows; r++) {
         const Piece own = first[r];
         UNROLLED for (int h = 0; h < 2; h++) {
@@ -211,7 +234,7 @@ INLINE void integer_tile(const Tile *t, int centred, const int pieces, const int
     vec(*totals)[2] = t->sums;
     if (!t->continues) memset(totals, 0, rows * sizeof *totals);
     ROLLED for (int64_t piece = 0; piece < end; piece += pieces, in += pieces * rows) {
-        const Run *run = &stripe->runs[piece];
+        const RunWeights *run = &stripe->runs[piece];
         uvec sums[INTEGER_ROWS][2];
         UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int h = 0; h < 2; h++) sums[r][h] = in[r].paired_start - run->pairs[h];
@@ -221,8 +244,8 @@ INLINE void integer_tile(const Tile *t, int centred, const int pieces, const int
             multiply_piece(sums, in + p * rows, stripe->levels + (piece + p) * PIECE / 4, rows);
         }
         __asm__ volatile("" ::: "memory");  // or GCC loads the totals early, and spills sums
-        if (centred) add_runs(totals, sums, in, *run, rows, 1);
-        else add_runs(totals, sums, in, *run, rows, 0);
+        if (centred) add_run_to_rows(totals, sums, in, *run, rows, 1);
+        else add_run_to_rows(totals, sums, in, *run, rows, 0);
     }
 }
 

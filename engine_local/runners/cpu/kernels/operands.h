@@ -3,12 +3,15 @@
 
 #include "bfloat16.h"
 #include "functions.h"
+#include "pieces.h"
 
 // Rows that one matrix multiplies.
 typedef struct {
     const Matrix *matrix;
     int64_t first, count;
-    char *rounded;  // the rows, tile by tile, if they are multiplied as integers
+    // If the matrix is multiplied by integers: the rows as those, tile by tile, and what they lack.
+    char *integers;
+    Outliers *outliers;
 } Block;
 
 // The blocks' matrices all have one shape.

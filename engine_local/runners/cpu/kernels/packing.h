@@ -31,11 +31,11 @@ static void pack_floats(const Packing *p, char *panel, int64_t index, int64_t co
 }
 
 // The `count` numbers that one row has in one stripe.
-static void pack_numbers(char *stripe, Numbers numbers, const char *from, int64_t piece, int64_t count,
+static void pack_numbers(char *stripe, Numbers numbers, const char *from, int64_t place, int64_t count,
                          int64_t column) {
     if (!from) return;
     const int64_t bytes = number_bytes(numbers.type);
-    stripe += numbers.start, from += piece * count * bytes;
+    stripe += numbers.start, from += place * count * bytes;
     if (bytes == 1) copy_to_column(stripe, from, 0, count, column, 1);
     if (bytes == 2) copy_to_column(stripe, from, 0, count, column, 2);
     if (bytes == 4) copy_to_column(stripe, from, 0, count, column, 4);
@@ -70,20 +70,20 @@ static void pack_codes(const Packing *p, char *panel, int64_t index, int64_t col
     const Matrix *m = p->matrix;
     const Coding *c = &m->coding;
     const int64_t padded = round_up(m->inputs, CHUNK), groups = STRIPE >> c->group_shift;
-    const int64_t piece = index * parts(m->inputs, STRIPE) + start / STRIPE;
+    const int64_t place = index * parts(m->inputs, STRIPE) + start / STRIPE;
     char *stripe = panel + start / STRIPE * stripe_bytes(m);
-    pack_numbers(stripe, c->scales, p->scales, piece, groups, column);
-    pack_numbers(stripe, c->offsets, p->offsets, piece, groups, column);
-    pack_numbers(stripe, c->block_scales, p->block_scales, piece, 1, column);
-    pack_numbers(stripe, c->block_offsets, p->block_offsets, piece, 1, column);
+    pack_numbers(stripe, c->scales, p->scales, place, groups, column);
+    pack_numbers(stripe, c->offsets, p->offsets, place, groups, column);
+    pack_numbers(stripe, c->block_scales, p->block_scales, place, 1, column);
+    pack_numbers(stripe, c->block_offsets, p->block_offsets, place, 1, column);
     uint32_t *words = (uint32_t *)(stripe + c->codes_start) + column;
     for (int64_t i = start; i < least(padded, start + STRIPE); i += CHUNK, words += c->bits * PAIR) {
         const uint8_t *codes = (const uint8_t *)p->rows + index * padded + i;
-#define PACK(type)                                                        \
-    case type:                                                            \
-        if (by_integers(m)) pack_planes(words, codes, code_bits(type));   \
-        else pack_chunk(words, codes, type);                              \
-        break;
+        if (by_integers(m)) {
+            BY_INTEGER_TYPE(m->type, pack_planes(words, codes, code_bits(type)))
+            continue;
+        }
+#define PACK(type) case type: pack_chunk(words, codes, type); break;
         switch (m->type) { EACH_CODE_TYPE(PACK) }
 #undef PACK
     }
@@ -117,13 +117,9 @@ static void read_row(const Matrix *m, int64_t output, int64_t first, int64_t cou
     const char *weights = weights_at(m, output / PAIR, first / CHUNK);
     const int half = output % PAIR / LANES, lane = output % LANES;
     if (by_integers(m)) {
-        _Alignas(64) Levels stripe;
-        unpack_stripe(m, weights, parts(count, CHUNK), &stripe);
-        for (int64_t i = 0; i < count; i++) {
-            const Run *run = &stripe.runs[i / PIECE & -pieces_in_run(m)];
-            const int level = stripe.levels[i / 4][half][lane] >> i % 4 * 8 & 255;
-            to[i] = fmaf(level - middle_level(m), run->scale[half][lane], run->middle_weight[half][lane]);
-        }
+        _Alignas(64) Groups groups;
+        read_groups(&m->coding, weights, groups);
+        for (int64_t i = 0; i < count; i++) to[i] = weights_of_input(m, weights, groups, i, half)[lane];
         return;
     }
     if (is_coded(m)) {

@@ -75,9 +75,13 @@ static void multiply_stripe_by_integers(const Product *p, const Block *block, Pr
     for (int64_t done = 0; done < block->count; done += INTEGER_ROWS) {
         const int64_t rows = least(INTEGER_ROWS, block->count - done), first = block->first + done;
         if (ends) fetch_targets(p, m, panel, first, rows);
-        tile.rows = block->rounded + done * row_bytes + chunk * rows * CHUNK * sizeof(float);
+        tile.rows = block->integers + done * row_bytes + chunk * rows * CHUNK * sizeof(float);
         tile.sums = space->sums[panel % GROUP_PANELS] + done;
         INTEGER_TILES[rows - 1](m, &tile);
+        for (int64_t r = 0; ends && r < rows; r++) {
+            const Outliers *outliers = block->outliers + done + r;
+            if (outliers->count) add_outliers(m, panel, outliers, tile.sums[r]);
+        }
         if (ends) finish_tile(p, m, panel, first, rows, tile.sums);
         tile.ahead += tile.pace * chunks * CHUNK / 2;
     }
@@ -170,7 +174,7 @@ static void multiply_one_row(const Product *p, const Block *block, ProductSpace 
                              int64_t first, int64_t apart) {
     const Matrix *m = block->matrix;
     const int64_t count = panel_count(m), chunks = parts(m->inputs, CHUNK);
-    float *row = (float *)(by_integers(m) ? block->rounded : space->rows);
+    float *row = (float *)(by_integers(m) ? block->integers : space->rows);
     if (gathers && !by_integers(m)) gather_tile(p, m, block->first, 1, row);
 
     const char *panels[PANELS_AT_ONCE];
@@ -183,6 +187,7 @@ static void multiply_one_row(const Product *p, const Block *block, ProductSpace 
     else if (m->type == FLOAT16) row_times_panels(row, chunks, panels, sums, FLOAT16);
     else row_times_panels(row, chunks, panels, sums, FLOAT32);
     for (int64_t k = 0, panel = first; panel < count; k++, panel += apart) {
+        if (by_integers(m)) add_outliers(m, panel, block->outliers, sums[k]);
         finish_tile(p, m, panel, block->first, 1, sums + k);
     }
 }
@@ -236,15 +241,15 @@ static void share_out_blocks(Product *p, int64_t count) {
 }
 
 // The items are the blocks' rows, which follow one another.
-static void round_block_row(const void *context, int64_t item, Worker *worker) {
+static void block_row_to_integers(const void *context, int64_t item, Worker *worker) {
     const Product *p = context;
     const Block *block = p->blocks;
     while (item >= block->count) item -= block++->count;
     if (!by_integers(block->matrix)) return;
     const int64_t done = item / INTEGER_ROWS * INTEGER_ROWS;
-    Piece *tile = (Piece *)(block->rounded + done * gathered_row_bytes(block->matrix));
-    round_row(block->matrix, source_of(p, block->first + item), tile + item - done,
-              least(INTEGER_ROWS, block->count - done));
+    Piece *tile = (Piece *)(block->integers + done * gathered_row_bytes(block->matrix));
+    row_to_integers(block->matrix, source_of(p, block->first + item), worker->workspace, tile + item - done,
+                    least(INTEGER_ROWS, block->count - done), block->outliers + item);
 }
 
 // Rows that become integers are rounded once for all threads, as many blocks at a time as fit.
@@ -254,11 +259,12 @@ static void multiply_blocks(Product p, int64_t count) {
         for (taken = 0; taken < count; rows += p.blocks[taken++].count) {
             Block *block = p.blocks + taken;
             if (!by_integers(block->matrix)) continue;
-            block->rounded = (char *)pool.shared_workspace + used;
-            used += block->count * gathered_row_bytes(block->matrix);
+            block->outliers = (Outliers *)((char *)pool.shared_workspace + used);
+            block->integers = (char *)(block->outliers + block->count);
+            used += block->count * (sizeof(Outliers) + gathered_row_bytes(block->matrix));
             if (used > WORKSPACE_BYTES) break;
         }
-        if (used) in_parallel(rows, round_block_row, &p);
+        if (used) in_parallel(rows, block_row_to_integers, &p);
         share_out_blocks(&p, taken);
     }
 }

@@ -75,6 +75,33 @@ def test_it_is_as_precise_as_float32_beside_outliers(layout, outlier):
     assert ours < floats
 
 
+@pytest.mark.parametrize("outlier", [1e2, 1e3, 1e5, 1e8])
+@pytest.mark.parametrize(("layout", "zero"), [("q4_0", 8), ("q6_k", 32), ("mxfp4", 0)])
+def test_outliers_whose_weights_are_zero_cost_their_neighbours_nothing(layout, zero, outlier):
+    codes, rows = random_codes(layout, 70, 2048), activations(2048, 40)
+    codes.codes[:, columns := [3, 5, 700, 2047]] = zero
+    rows[::2, columns] = outlier * np.array([1, -1, 0.3, 2])
+    product = Product(weight_of(codes))
+    whole = product(rows, threads=2)
+    np.testing.assert_allclose(whole, exact_product(rows, codes), atol=1e-4)
+    for count in (1, 2, 9):
+        assert (product(rows[:count]) == whole[:count]).all()
+
+
+@pytest.mark.parametrize("layout", SMALL)
+def test_an_outlier_meets_the_very_weights_of_its_column(layout):
+    codes = random_codes(SMALL[layout], 37, 300)
+    results = Product(weight_of(codes))(np.eye(300, dtype=np.float32))
+    np.testing.assert_allclose(results, by_definition(codes).T, rtol=1e-6, atol=1e-7)
+
+
+def test_more_outliers_than_are_taken_out():
+    codes, rows = random_codes("q4_k", 40, 2048), activations(2048, 3)
+    rows[:, ::64] *= 1e4
+    results = Product(weight_of(codes))(rows)
+    np.testing.assert_allclose(results / 1e4, exact_product(rows, codes) / 1e4, atol=1e-5)
+
+
 def test_zeros_give_zeros_and_what_is_not_finite_stays_so_in_its_own_row():
     product, rows = Product(weight_of(random_codes("q4_0", 40, 300))), activations(300, 5)
     sound = product(rows)

@@ -59,7 +59,8 @@ def describe(matrix: Any, stored: StoredCodes, arena: Arena, library: Library) -
         kind, coding.factor = "FLOAT8", _FLOAT8_BIAS
     # AVX-512 looks up floats in one instruction. Narrower vectors, and integers, want bytes.
     elif codes.levels and (by_integers or lanes < 16) and (factor := _factor_to_bytes(codes)):
-        kind, coding.small_factor, zero = "BYTE_LEVELS", 2.0**-8, _MIDDLE_LEVEL if by_integers else 128
+        kind, coding.small_factor = "BYTE_LEVELS", 2.0**-8
+        zero = _MIDDLE_LEVEL if by_integers else 128
         coding.levels = _kept((np.array(codes.levels) * factor + zero).astype(np.uint8), arena)
         coding.zero, coding.factor = zero, 1 / factor
     elif codes.levels:

@@ -102,6 +102,10 @@ INLINE int is_centred(const Matrix *m) {
     return m->coding.offsets.type == ABSENT && m->coding.zero == middle_level(m);
 }
 
+INLINE vec middle_weight_of(const Group *group, vec middle, int half) {
+    return multiply_add(middle, group->scale[half], group->offset[half]);
+}
+
 INLINE vec add_run(vec total, uvec sum, const Piece *run, vec scale, vec middle_weight, int centred) {
     if (!centred) total = multiply_add(splat(run->sum), middle_weight, total);
     return multiply_add(as_floats(sum) * run->scale, scale, total);
@@ -117,6 +121,8 @@ INLINE uvec splat_word(const void *from) { return *(const uint32_t *)from + (uve
         NUMBER_CASE(CODES_6, statement) NUMBER_CASE(BYTE_LEVELS, statement) \
     }
 
+INLINE uint32_t low_bits_of_each_byte(int width) { return 0x01010101u * ((1 << width) - 1); }
+
 // Runs `statement` for each plane, with its `width` and the number of the code's bits `below` it.
 // Its words follow those of the planes before.
 #define EACH_PLANE(bits, statement)                                                     \
@@ -130,7 +136,7 @@ INLINE uvec four_levels(const Coding *c, const uvec *words, const int quad, cons
     EACH_PLANE(code_bits(type), {
         const uvec word = words[2 * (below + quad * width / 8)];
         const int shift = quad * width % 8 - below;
-        codes |= (shift < 0 ? word << -shift : word >> shift) & 0x01010101u * ((1 << width) - 1) << below;
+        codes |= (shift < 0 ? word << -shift : word >> shift) & low_bits_of_each_byte(width) << below;
     })
     return type == BYTE_LEVELS ? look_up_bytes(c->levels, codes) : codes;
 }
@@ -182,7 +188,7 @@ static void unpack_stripe(const Matrix *m, const char *stripe, int64_t chunks, L
         const Group *group = &groups[piece * PIECE >> shift];
         UNROLLED for (int h = 0; h < 2; h++) {
             to->runs[piece].scale[h] = group->scale[h];
-            to->runs[piece].middle_weight[h] = multiply_add(middle, group->scale[h], group->offset[h]);
+            to->runs[piece].middle_weight[h] = middle_weight_of(group, middle, h);
         }
     }
     BY_INTEGER_TYPE(m->type, unpack_levels(m, stripe, chunks, to, type))
@@ -287,7 +293,7 @@ INLINE void integer_row(const Matrix *m, const Stripes *s, const int type) {
                 const Group *group = &s->groups[k][(2 * chunk + p) * PIECE >> shift];
                 UNROLLED for (int h = 0; h < 2; h++) {
                     const uvec sum = sums[h][0] + sums[h][1] + sums[h][2] + run->start;
-                    const vec middle_weight = multiply_add(middle, group->scale[h], group->offset[h]);
+                    const vec middle_weight = middle_weight_of(group, middle, h);
                     s->sums[k][h] = add_run(s->sums[k][h], sum, run, group->scale[h], middle_weight, centred);
                     sums[h][0] = sums[h][1] = sums[h][2] = (uvec){0};
                 }

@@ -59,7 +59,7 @@ INLINE void pack_planes(uint32_t *words, const uint8_t *codes, const int bits) {
     UNROLLED for (int quad = 0; quad < CHUNK / 4; quad++) {
         const uint32_t four = ((const uint32_t *)codes)[quad];
         EACH_PLANE(bits, {
-            const uint32_t own = four >> below & 0x01010101u * ((1 << width) - 1);
+            const uint32_t own = four >> below & low_bits_of_each_byte(width);
             planes[below + quad * width / 8] |= own << quad * width % 8;
         })
     }

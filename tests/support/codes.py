@@ -94,6 +94,10 @@ def by_definition(codes):
     return ((level - spread(codes.zeros, codes.group, codes.zeros)) * scale + offset).float()
 
 
+def exact_product(rows, codes):
+    return rows @ by_definition(codes).double().numpy().T
+
+
 def quantise(model, layouts):
     """Gives each of a model's matrices random codes, in these layouts by turns.
 

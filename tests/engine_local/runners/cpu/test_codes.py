@@ -14,7 +14,7 @@ from logprobe.engine_local.models.read import read_model
 from logprobe.engine_local.models.weight import Weight
 from logprobe.engine_local.runners.cpu.memory import Arena, reserve
 from logprobe.engine_local.runners.cpu.runner import CpuRunner
-from support.codes import LAYOUTS, by_definition, quantise, random_codes, weight_of
+from support.codes import LAYOUTS, by_definition, exact_product, quantise, random_codes, weight_of
 from support.cpu_kernels import Product, activations, score
 from support.families import FAMILIES, tiny_family
 from support.models import VOCAB, plain_logprobs
@@ -30,7 +30,7 @@ def test_a_product_is_that_of_the_unpacked_matrix_in_any_batch(target, layout):
         whole = packed(rows)
         if target != "sse2" and not packed.by_integers:  # SSE2 has no fused multiply-add
             assert (whole == Product(Weight.of(weights))(rows)).all()
-        np.testing.assert_allclose(whole, rows @ weights.double().numpy().T, atol=1e-4)
+        np.testing.assert_allclose(whole, exact_product(rows, codes), atol=1e-4)
         assert packed.matrix.coding.bits == codes.bits
         for count in (1, 2, 3, 4, 5, 11, 17, 60):
             assert (packed(rows[:count], threads=1 + count % 3) == whole[:count]).all()
@@ -89,16 +89,17 @@ def test_groups_that_do_not_divide_a_stripe(group, stays_packed):
     codes, rows = random_codes(LAYOUTS["gptq"] | {"group": group}, 9, 1000), activations(1000)
     packed = Product(weight_of(codes))
     assert bool(packed.matrix.coding.bits) == stays_packed
-    np.testing.assert_allclose(
-        packed(rows), rows @ by_definition(codes).double().numpy().T, atol=1e-4
-    )
+    np.testing.assert_allclose(packed(rows), exact_product(rows, codes), atol=1e-4)
+    if not packed.by_integers:
+        assert (packed(rows) == Product(Weight.of(by_definition(codes)))(rows)).all()
 
 
 def test_columns_in_another_order(target):
     codes, rows = random_codes("gptq", 40, 300), activations(300)
     order = torch.randperm(300, generator=torch.Generator().manual_seed(0))
     packed = Product(weight_of(codes, order))
-    expected = Product(weight_of(codes))(np.ascontiguousarray(rows[:, order]))
+    in_order = weight_of(codes) if packed.by_integers else Weight.of(by_definition(codes))
+    expected = Product(in_order)(np.ascontiguousarray(rows[:, order]))
     assert (packed(rows) == expected).all() and (packed(rows[:1]) == expected[:1]).all()
 
 

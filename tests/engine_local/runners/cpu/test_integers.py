@@ -11,7 +11,7 @@ from logprobe.engine_local.models.read import read_model
 from logprobe.engine_local.models.weight import Weight
 from logprobe.engine_local.runners.cpu.library import load_library
 from logprobe.engine_local.runners.cpu.runner import CpuRunner
-from support.codes import LAYOUTS, by_definition, quantise, random_codes, weight_of
+from support.codes import LAYOUTS, by_definition, exact_product, quantise, random_codes, weight_of
 from support.cpu_kernels import NATIVE, Product, activations, score
 from support.families import tiny_family
 from support.models import VOCAB, plain_logprobs
@@ -27,10 +27,6 @@ def by_integers(monkeypatch):
     monkeypatch.delenv("LOGPROBE_CFLAGS", raising=False)
     if not load_library().call("code_arithmetic"):
         monkeypatch.setenv("LOGPROBE_CFLAGS", f"-O1 {NATIVE} -DCODE_ARITHMETIC=BY_INTEGERS")
-
-
-def exact_product(rows, codes):
-    return rows @ by_definition(codes).double().numpy().T
 
 
 def test_only_small_integer_levels_are_multiplied_so():
